@@ -1,0 +1,46 @@
+"""Fast, checked post-training of small language models on TRL."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from morph_trl.data.collator import MorphCollator
+    from morph_trl.data.read import read_dataset
+    from morph_trl.modeling.loading import load_model
+    from morph_trl.tasks import get_task
+    from morph_trl.trainers.dpo import MorphDPOConfig, MorphDPOTrainer
+    from morph_trl.trainers.grpo import MorphGRPOConfig, MorphGRPOTrainer
+    from morph_trl.trainers.sft import MorphSFTConfig, MorphSFTTrainer
+
+__all__ = [
+    "MorphCollator",
+    "MorphDPOConfig",
+    "MorphDPOTrainer",
+    "MorphGRPOConfig",
+    "MorphGRPOTrainer",
+    "MorphSFTConfig",
+    "MorphSFTTrainer",
+    "get_task",
+    "load_model",
+    "read_dataset",
+]
+
+# Imported on first use, so that `morph-trl --help` does not wait for torch.
+_HOMES = {
+    "MorphCollator": "data.collator",
+    "MorphDPOConfig": "trainers.dpo",
+    "MorphDPOTrainer": "trainers.dpo",
+    "MorphGRPOConfig": "trainers.grpo",
+    "MorphGRPOTrainer": "trainers.grpo",
+    "MorphSFTConfig": "trainers.sft",
+    "MorphSFTTrainer": "trainers.sft",
+    "get_task": "tasks",
+    "load_model": "modeling.loading",
+    "read_dataset": "data.read",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'morph_trl' has no attribute {name!r}")
+    return getattr(import_module(f"morph_trl.{_HOMES[name]}"), name)

@@ -1,0 +1,38 @@
+"""The `morph-trl` command. A command's module is imported only when it runs, which keeps `--help` instant."""
+
+import argparse
+import sys
+from importlib import import_module
+
+from morph_trl.errors import MorphError
+
+# name: (module in this package, function that takes the remaining arguments, summary)
+COMMANDS = {
+    "sft": ("train", "sft", "fine-tune on responses"),
+    "dpo": ("train", "dpo", "train on preference pairs"),
+    "grpo": ("train", "grpo", "train on rewards"),
+    "run": ("run", "main", "run a whole pipeline, from a YAML or the name of a bundled one"),
+    "inspect": ("inspect", "main", "show what would be trained, and what is wrong with the data"),
+    "eval": ("evaluate", "main", "generate and score, or compare two models"),
+    "score": ("score", "main", "score completions that exist already"),
+    "mine": ("mine", "main", "sample, score, and write preference pairs or SFT rows"),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Run one command and return the exit status."""
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="morph-trl",
+        description="Fast, checked post-training of small language models on TRL.",
+        epilog="`morph-trl COMMAND --help` lists a command's flags.",
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, (_, _, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    module, function, _ = COMMANDS[parser.parse_args(argv[:1]).command]
+    try:
+        return getattr(import_module(f"morph_trl.cli.{module}"), function)(argv[1:]) or 0
+    except MorphError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1

@@ -1,0 +1,1 @@
+"""Files to TRL's dataset types; templates, masks and the collator."""

@@ -1,0 +1,1 @@
+"""Generating, scoring, intervals and pair mining."""

@@ -1,0 +1,18 @@
+"""The package's log: plain lines on standard error, from the first process only."""
+
+import logging
+import os
+import sys
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # An application that has set up logging gets the record by propagation.
+        if not logging.getLogger().handlers and os.environ.get("RANK", "0") == "0":
+            level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
+            print(f"{level}{self.format(record)}", file=sys.stderr)
+
+
+logger = logging.getLogger("morph_trl")
+logger.setLevel(logging.INFO)
+logger.addHandler(_Stderr())

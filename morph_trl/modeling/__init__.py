@@ -1,0 +1,1 @@
+"""Loading models: devices, precision, 4-bit and adapters."""

@@ -1,0 +1,1 @@
+"""One stage from a config, stages in sequence, and the run report."""

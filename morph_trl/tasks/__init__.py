@@ -1,0 +1,1 @@
+"""A task owns its data, prompt, grader and metrics."""

@@ -1,0 +1,1 @@
+"""A config and a thin subclass for each of TRL's trainers."""

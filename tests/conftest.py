@@ -1,0 +1,31 @@
+import os
+import shutil
+import tempfile
+
+# Set before the libraries read them. Tiny models run faster on one thread.
+CACHE = tempfile.mkdtemp(prefix="morph-trl-tests-")
+os.environ.update(HF_DATASETS_CACHE=CACHE, HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+from tests.tiny import save_tiny  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(CACHE, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def tiny_dir(tmp_path_factory):
+    """A folder with a tiny Llama and a tokenizer that has a chat template."""
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_base_dir(tmp_path_factory):
+    """A folder with a tiny Llama and a tokenizer that has no chat template."""
+    return save_tiny(tmp_path_factory.mktemp("tiny_base"), chat=False)
