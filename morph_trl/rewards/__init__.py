@@ -1,1 +1,6 @@
-"""Reward functions with TRL's signature."""
+"""Reward functions with TRL's signature. They take plain or conversational completions and never import torch."""
+
+from morph_trl.rewards.answers import answer_reward
+from morph_trl.rewards.keywords import keyword_reward, keyword_reward_v2
+
+__all__ = ["answer_reward", "keyword_reward", "keyword_reward_v2"]

@@ -1,0 +1,84 @@
+"""What every task provides."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from morph_trl.errors import MorphError, unknown
+from morph_trl.rewards.completions import Completion
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+Row = dict[str, Any]
+
+
+class Task(ABC):
+    """Data, prompt, grader and metrics in one object, so that training and evaluation cannot drift apart.
+
+    A subclass writes `rows` and `reward`. The keyword arguments of its constructor are its options.
+    """
+
+    name: str = "task"
+    template: str = "auto"
+    max_new_tokens: int = 256
+
+    def __init__(self, *, seed: int = 0) -> None:
+        self.seed = seed
+
+    @abstractmethod
+    def rows(self, split: str) -> "Dataset":
+        """The "train" or "test" rows: a conversational `prompt`, a gold `completion`, and the grader's columns."""
+
+    @abstractmethod
+    def reward(self, completions: Sequence[Completion], **columns: Any) -> list[float | None]:
+        """The training reward, with TRL's signature. None for a row that cannot be judged."""
+
+    def pairs(self, split: str) -> "Dataset":
+        """Rows of `prompt`, `chosen` and `rejected`."""
+        raise MorphError(
+            f"The {self.name} task has no preference pairs of its own. Make some from a model's samples, with "
+            "`morph-trl mine` or a `mine` stage, and train on those."
+        )
+
+    def from_record(self, record: Row) -> Row:
+        """The grader's columns, from a raw record of a file of completions."""
+        for name, parameter in list(inspect.signature(self.reward).parameters.items())[1:]:
+            needed = parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD
+            if needed and name not in record and name not in ("finished", "prompts"):
+                raise self.missing(name, record)
+        return {name: value for name, value in record.items() if name not in ("completion", "completions")}
+
+    def metrics(self, completions: Sequence[Completion], **columns: Any) -> dict[str, list[float | None]]:
+        """Each metric's value for each row. The first is the headline."""
+        return {"reward": self.reward(completions, **columns)}
+
+    def correct(self, completions: Sequence[Completion], **columns: Any) -> list[bool | None]:
+        """Whether each completion solves its row: by default, whether the headline metric reaches 1."""
+        headline = next(iter(self.metrics(completions, **columns).values()))
+        return [None if value is None else value >= 1 for value in headline]
+
+    def vote(self, completions: Sequence[Completion]) -> list[str | None] | None:
+        """The answer that each completion gives, in one spelling. None if the task has no single answer."""
+        return None
+
+    def missing(self, column: str, record: Row) -> MorphError:
+        """The error for a record that lacks a column."""
+        has = ", ".join(repr(name) for name, value in record.items() if value is not None) or "none"
+        return MorphError(f"The {self.name} task needs the column {column!r}; this row has {has}.")
+
+
+def check_split(split: str) -> None:
+    if split not in ("train", "test"):
+        raise unknown("split", split, ("train", "test"))
+
+
+def check_count(option: str, value: Any, low: int = 1, high: int | None = None) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < low or (high is not None and value > high):
+        bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
+        raise MorphError(f"The task option `{option}` must be a whole number {bounds}, not {value!r}.")
+
+
+def turn(role: str, content: str) -> list[dict[str, str]]:
+    return [{"role": role, "content": content}]

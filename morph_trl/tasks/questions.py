@@ -1,0 +1,73 @@
+"""Tasks in which a question has one right answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from morph_trl.errors import MorphError
+from morph_trl.log import logger
+from morph_trl.rewards.answers import answer_reward, canonical
+from morph_trl.rewards.completions import Completion, text_of
+from morph_trl.rewards.extraction import candidates, gold_answer
+from morph_trl.tasks.base import Row, turn
+from morph_trl.tasks.sourced import Skip, SourcedTask
+
+
+@dataclass(kw_only=True, eq=False)
+class QuestionTask(SourcedTask):
+    """Graded by `answer_reward`. `instruction` follows each question in the prompt."""
+
+    instruction: str = ""
+    gold_columns: ClassVar[tuple[str, ...]] = ("answer", "solution", "gold", "ground_truth", "chosen")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.instruction, str):
+            raise MorphError(f'The task option `instruction` must be text, or "" for none, not {self.instruction!r}.')
+
+    def row(self, record: Row) -> Row:
+        if not record.get("prompt"):
+            raise self.missing("question", record)
+        prompt = turn("user", record["prompt"]) if isinstance(record["prompt"], str) else record["prompt"]
+        if self.instruction:
+            prompt = [*prompt[:-1], {**prompt[-1], "content": f"{prompt[-1]['content']}\n\n{self.instruction}"}]
+        if record.get("label") is False:
+            raise Skip("are labelled as wrong")
+        worked = text_of(record.get("completion") or record.get("chosen")).strip()
+        has_gold = any(record.get(column) is not None for column in self.gold_columns)
+        answer = self.from_record(record if has_gold or not worked else {"answer": worked})["answer"]
+        row = {"prompt": prompt, "completion": turn("assistant", worked or answer), "answer": answer}
+        if record.get("rejected"):
+            row["rejected"] = turn("assistant", text_of(record["rejected"]).strip())
+        return row
+
+    def from_record(self, record: Row) -> Row:
+        """The first gold column that can be read, as it is written; the grader finds the final answer in it."""
+        values = [record[column] for column in self.gold_columns if record.get(column) is not None]
+        if not values and not any(column in record for column in self.gold_columns):
+            raise self.missing("answer", record)
+        texts = [text_of(value) if _is_messages(value) else value for value in values]
+        readable = (text if isinstance(text, str) else gold for text in texts if (gold := gold_answer(text)))
+        return {"answer": next(readable, "")}
+
+    def report(self, rows: list[Row], source: str) -> None:
+        if unreadable := sum(not row["answer"] for row in rows):
+            logger.warning(
+                f"{self.name}: {unreadable:,} of {len(rows):,} rows of {source} have no gold answer that can be read. "
+                "Their reward is None, and metrics leave them out."
+            )
+
+    def reward(self, completions: Sequence[Completion], **columns: Any) -> list[float | None]:
+        if "answer" not in columns:
+            raise self.missing("answer", columns)
+        return answer_reward(completions, columns["answer"])
+
+    def metrics(self, completions: Sequence[Completion], **columns: Any) -> dict[str, list[float | None]]:
+        return {"accuracy": self.reward(completions, **columns)}
+
+    def vote(self, completions: Sequence[Completion]) -> list[str | None]:
+        return [canonical(candidates(text_of(completion))) for completion in completions]
+
+
+def _is_messages(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(message, dict) for message in value)

@@ -1,0 +1,45 @@
+"""Tasks by name: the built-in ones, and a user's own as `module:name`."""
+
+import inspect
+from typing import Any
+
+from morph_trl.errors import MorphError, unknown
+from morph_trl.rewards.registry import import_object
+from morph_trl.tasks.base import Task
+
+TASKS = {
+    "arithmetic": "morph_trl.tasks.arithmetic:Arithmetic",
+    "gsm8k": "morph_trl.tasks.gsm8k:GSM8K",
+    "math": "morph_trl.tasks.math:Math",
+    "stories": "morph_trl.tasks.stories:Stories",
+}
+
+
+def get_task(name: str, /, **options: Any) -> Task:
+    """The task called `name`, or the `Task` subclass that `module:name` names. No data is read until it is asked for."""
+    if ":" not in str(name) and name not in TASKS:
+        raise MorphError(f"{unknown('task', name, TASKS)} Name one of your own as module:name.")
+    cls = import_object(TASKS.get(name, name), "task")
+    if not (isinstance(cls, type) and issubclass(cls, Task)):
+        raise MorphError(f"The task {name!r} must be a subclass of morph_trl.tasks.Task; it is {cls!r:.60}.")
+    if inspect.isabstract(cls):
+        raise MorphError(f"The task {name!r} must define {' and '.join(sorted(cls.__abstractmethods__))}.")
+
+    signature = inspect.signature(cls)
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+        # Commands pass these to every task. At their defaults they ask for nothing.
+        for option, default in {"data": None, "test_data": None, "seed": 0}.items():
+            if option not in signature.parameters and options.get(option, default) == default:
+                options.pop(option, None)
+        for option in options:
+            if option not in signature.parameters:
+                raise unknown(f"{name} option", option, signature.parameters)
+    try:
+        signature.bind(**options)
+    except TypeError as error:
+        raise MorphError(f"The task {name!r} is {error}. Give it as a task option.") from error
+
+    task = cls(**options)
+    if task.name == Task.name:
+        task.name = name.rpartition(":")[2]
+    return task

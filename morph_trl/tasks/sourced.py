@@ -1,0 +1,157 @@
+"""Tasks whose rows come from `data` and `test_data`, or else from a source of their own."""
+
+import hashlib
+import os
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from morph_trl.errors import MorphError
+from morph_trl.log import logger
+from morph_trl.tasks.base import Row, Task, check_count, check_split
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+
+class Skip(Exception):
+    """A record that makes no row. The message is the reason, as it reads after a count: "3 <reason>"."""
+
+
+@dataclass(kw_only=True, eq=False)
+class SourcedTask(Task):
+    """`test_data` is used whole. With only `data`, a seeded part is held out. No test row is ever a training row."""
+
+    data: str | None = None
+    test_data: str | None = None
+    train_size: int | None = None
+    test_size: int | None = None
+    seed: int = 0
+    _splits: dict[str, list[Row]] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        check_count("seed", self.seed, low=0)
+        for option in ("train_size", "test_size"):
+            if getattr(self, option) is not None:
+                check_count(option, getattr(self, option))
+        for option in ("data", "test_data"):
+            if isinstance(source := getattr(self, option), os.PathLike):
+                setattr(self, option, os.fspath(source))
+            elif source is not None and not (source and isinstance(source, str)):
+                raise MorphError(f"The task option `{option}` must name a file, folder or Hub dataset, not {source!r}.")
+
+    @abstractmethod
+    def default_records(self, split: str) -> Iterable[Row]:
+        """The records of `split` when the user names no source."""
+
+    @abstractmethod
+    def row(self, record: Row) -> Row:
+        """The row for one record. Raises `Skip` to leave it out."""
+
+    def identity(self, row: Row) -> str:
+        """What makes two rows the same problem, which must not be on both sides of the split."""
+        return " ".join(row["prompt"][-1]["content"].lower().split())
+
+    def held_out(self, available: int) -> int:
+        """How many of `available` problems to hold out when `test_size` is not given."""
+        return max(1, min(500, available // 10))
+
+    def rows(self, split: str) -> "Dataset":
+        from datasets import Dataset
+
+        return Dataset.from_list([{k: v for k, v in row.items() if k != "rejected"} for row in self._split(split)])
+
+    def pairs(self, split: str) -> "Dataset":
+        from datasets import Dataset
+
+        rows = self._split(split)
+        pairs = [
+            {"prompt": row["prompt"], "chosen": row["completion"], "rejected": row["rejected"]}
+            for row in rows
+            if row.get("rejected")
+        ]
+        if not pairs:
+            return super().pairs(split)
+        if len(pairs) < len(rows):
+            logger.warning(f"{self.name}: left out {len(rows) - len(pairs):,} rows that have no rejected answer.")
+        return Dataset.from_list(pairs)
+
+    def read(self, source: str, **options: Any) -> "Dataset":
+        from morph_trl.data.read import read_dataset
+
+        return read_dataset(source, **options)
+
+    def _split(self, split: str) -> list[Row]:
+        check_split(split)
+        if split not in self._splits:
+            if self.data and not self.test_data:
+                self._splits = self._cut(self._convert(self.read(self.data), self.data))
+            elif split == "test":
+                records = self.read(self.test_data) if self.test_data else self.default_records("test")
+                rows = self._convert(records, self.test_data or "the test split")
+                self._splits["test"] = self._sample(rows, "test")
+            else:
+                records = self.read(self.data) if self.data else self.default_records("train")
+                rows = self._convert(records, self.data or "the training split")
+                self._splits["train"] = self._sample(self._without(rows, self._split("test")), "train")
+        return self._splits[split]
+
+    def _convert(self, records: Iterable[Row], source: str) -> list[Row]:
+        rows, skipped = [], Counter[str]()
+        for record in records:
+            try:
+                rows.append(self.row(record))
+            except Skip as reason:
+                skipped[str(reason)] += 1
+            except MorphError as error:
+                raise MorphError(f"{source}, row {len(rows) + skipped.total() + 1}: {error}") from error
+        reasons = "; ".join(f"{count:,} {reason}" for reason, count in skipped.items())
+        if not rows:
+            raise MorphError(f"The {self.name} task has no usable row in {source}: {reasons or 'it is empty'}.")
+        if skipped:
+            total = len(rows) + skipped.total()
+            logger.info(f"{self.name}: kept {len(rows):,} of {total:,} rows of {source}. Left out: {reasons}.")
+        self.report(rows, source)
+        return rows
+
+    def report(self, rows: list[Row], source: str) -> None:
+        """Log what the user should know about the rows kept from `source`."""
+
+    def _cut(self, rows: list[Row]) -> dict[str, list[Row]]:
+        problems = {self.identity(row): row for row in rows}
+        size = self.test_size or self.held_out(len(problems))
+        if size >= len(problems):
+            raise MorphError(
+                f"{self.data} has {len(problems):,} usable problems: too few to hold out {size:,} and train on the "
+                "rest. Lower `test_size`, or name a held-out source as `test_data`."
+            )
+        test = sorted(problems.values(), key=self._rank)[:size]
+        held = set(map(self.identity, test))
+        train = [row for row in rows if self.identity(row) not in held]
+        repeats = len(rows) - len(train) - size
+        note = f", and left out {repeats:,} repeats of them" if repeats else ""
+        logger.info(f"{self.name}: held out {size:,} of the {len(rows):,} rows of {self.data} for testing{note}.")
+        return {"train": self._sample(train, "train"), "test": test}
+
+    def _without(self, rows: list[Row], test: list[Row]) -> list[Row]:
+        held = set(map(self.identity, test))
+        kept = [row for row in rows if self.identity(row) not in held]
+        if not kept:
+            raise MorphError("Every training row is a test row too. Give `data` alone to have a part of it held out.")
+        if len(kept) < len(rows):
+            logger.warning(f"{self.name}: left out {len(rows) - len(kept):,} training rows that are test rows too.")
+        return kept
+
+    def _sample(self, rows: list[Row], split: str) -> list[Row]:
+        """A seeded sample rather than the first rows, since files are often sorted by subject."""
+        size = self.train_size if split == "train" else self.test_size
+        if size is None or size == len(rows):
+            return rows
+        logger.info(f"{self.name}: `{split}_size` is {size:,}; using {min(size, len(rows)):,} of {len(rows):,} rows.")
+        return sorted(rows, key=self._rank)[:size]
+
+    def _rank(self, row: Row) -> bytes:
+        # From the content, so that reordering the file changes nothing.
+        return hashlib.sha256(f"{self.seed} {self.identity(row)}".encode(errors="replace")).digest()
