@@ -1,0 +1,224 @@
+"""Conversations to text, under any chat template.
+
+Templates differ in what they can show. Each is asked once, by rendering a small conversation, and what it would drop
+or refuse (a system turn, the list of tools, a call, its result) is written into the neighbouring turns as text.
+"""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from morph_trl.errors import MorphError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Message = dict[str, Any]
+
+# Stands for a turn's text while a template is probed.
+MARK = "\ue000mark\ue001"
+ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_call": "assistant"}
+_USER: Message = {"role": "user", "content": "Question"}
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What a template shows by itself."""
+
+    system: bool
+    tools: bool
+    arguments: type | None  # the form in which it takes a call's arguments; None if it shows no calls
+    results: bool
+
+
+_ABILITIES: dict[str, Abilities] = {}
+
+
+def render(tokenizer: PreTrainedTokenizerBase, messages: list[Message], prompt: bool = False, **options: Any) -> str:
+    """The text of `messages`; with `prompt`, followed by the opening of an assistant turn."""
+    try:
+        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt, **options)
+    except Exception as error:  # a template is a program, and may raise anything
+        raise MorphError(f"the chat template refuses this conversation: {error}") from error
+
+
+def abilities(tokenizer: PreTrainedTokenizerBase) -> Abilities:
+    """Probe the tokenizer's template."""
+    key = str(tokenizer.chat_template)
+    if key in _ABILITIES:
+        return _ABILITIES[key]
+
+    def shows(messages: list[Message], **options: Any) -> bool:
+        with suppress(MorphError):
+            return "probe_value" in render(tokenizer, messages, **options)
+        return False
+
+    def call(arguments: Any) -> Message:
+        function = {"name": "f", "arguments": arguments}
+        calls = [{"id": "call00001", "type": "function", "function": function}]
+        return {"role": "assistant", "content": "", "tool_calls": calls}
+
+    schema = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+    tool = {"type": "function", "function": {"name": "probe_value", "description": "f", "parameters": schema}}
+    forms = {dict: {"x": "probe_value"}, str: '{"x": "probe_value"}'}
+    form = next((kind for kind, arguments in forms.items() if shows([_USER, call(arguments)])), None)
+    asked = {"role": "assistant", "content": "Call"} if form is None else call({} if form is dict else "{}")
+    result = {"role": "tool", "name": "f", "tool_call_id": "call00001", "content": "probe_value"}
+    _ABILITIES[key] = Abilities(
+        system=shows([{"role": "system", "content": "probe_value"}, _USER]),
+        tools=shows([_USER], tools=[tool]),
+        arguments=form,
+        results=shows([_USER, asked, result]),
+    )
+    return _ABILITIES[key]
+
+
+def as_messages(value: Any, role: str) -> list[Message]:
+    """Fresh messages with a `role` and a string `content`. A plain string becomes one turn by `role`."""
+    if isinstance(value, str):
+        return [{"role": role, "content": value}]
+    turns = [value] if isinstance(value, dict) else value
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        raise MorphError(f"expected text or a list of messages, but found {str(value)[:60]}")
+    return [_message(turn) for turn in turns]
+
+
+def _message(turn: Message) -> Message:
+    # Arrow gives every message the keys of all the others, as nulls, and templates test for a key's presence.
+    message = {key: value for key, value in turn.items() if value is not None}
+    role = message.pop("from", message.get("role"))
+    content = message.pop("value", message.get("content", ""))
+    if not isinstance(role, str):
+        raise MorphError("a message has no role")
+    if isinstance(content, list):
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            raise MorphError("a message holds a part that is not text")
+        content = "".join(part["text"] for part in content)
+    elif not isinstance(content, str):
+        content = json.dumps(content, ensure_ascii=False)
+    if role == "function_call":
+        message["tool_calls"], content = content, ""
+    if calls := _json_list(message.pop("tool_calls", None), "tool_calls"):
+        message["tool_calls"] = [_call(call) for call in calls]
+    return message | {"role": ROLES.get(role, role), "content": content}
+
+
+def _call(call: dict[str, Any]) -> dict[str, Any]:
+    function = call.get("function") or call
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise MorphError("a tool call has no name")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        with suppress(ValueError):  # arguments that are not JSON stay as typed
+            arguments = json.loads(arguments)
+    identity = {"id": call["id"]} if call.get("id") else {}
+    return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _json_list(value: Any, name: str) -> list[dict[str, Any]]:
+    if isinstance(value, str) and value.strip():
+        try:
+            value = json.loads(value)
+        except ValueError as error:
+            raise MorphError(f"`{name}` is not valid JSON: {error}") from error
+    if not value or isinstance(value, str) and not value.strip():
+        return []
+    items = value if isinstance(value, list) else [value]
+    if not all(isinstance(item, dict) for item in items):
+        raise MorphError(f"`{name}` must be a list of JSON objects")
+    return items
+
+
+@dataclass
+class Chat:
+    """A conversation in the form that a template can show in full."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None
+    answer: int  # the index of the completion's first message
+    as_text: bool  # whether anything had to be written as text
+
+
+def fit(tokenizer: PreTrainedTokenizerBase, prompt: list[Message], completion: list[Message], tools: Any) -> Chat:
+    """Rewrite what the template cannot show. `prompt` and `completion` come from `as_messages`."""
+    can = abilities(tokenizer)
+    tools = _json_list(tools, "tools")
+    head, tail = _fit_turns(prompt, can), _fit_turns(completion, can)
+    opening = head or tail
+    as_text = any(
+        ("tool_calls" in turn and can.arguments is None) or (turn["role"] == "tool" and not can.results)
+        for turn in prompt + completion
+    )
+    if tools and not can.tools:
+        listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+        text = f"You can call these tools:\n<tools>\n{listing}\n</tools>"
+        if opening and opening[0]["role"] == "system":
+            opening[0]["content"] += f"\n\n{text}"
+        else:
+            opening.insert(0, {"role": "system", "content": text})
+        tools, as_text = [], True
+    if not can.system and [turn["role"] for turn in opening[:2]] == ["system", "user"]:
+        system = opening.pop(0)
+        opening[0]["content"] = f"{system['content']}\n\n{opening[0]['content']}"
+        as_text = True
+    return Chat(head + tail, tools or None, len(head), as_text)
+
+
+def _fit_turns(messages: list[Message], can: Abilities) -> list[Message]:
+    fitted: list[Message] = []
+    for index, original in enumerate(messages):
+        turn = dict(original)
+        if "tool_calls" in turn and can.arguments is None:
+            calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn.pop("tool_calls")]
+            parts = [turn["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+            turn["content"] = "\n".join(filter(None, parts))
+        elif "tool_calls" in turn and can.arguments is str:
+            turn["tool_calls"] = [_with_text_arguments(call) for call in turn["tool_calls"]]
+        if turn["role"] == "tool" and not can.results:
+            turn = {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
+            if index and messages[index - 1]["role"] == "tool":  # such templates often insist that roles alternate
+                fitted[-1]["content"] += f"\n{turn['content']}"
+                continue
+        fitted.append(turn)
+    return fitted
+
+
+def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = call["function"]["arguments"]
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": text}}
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a template closes an assistant turn."""
+
+    stop: str  # the token at which generation must stop
+    trailer: str | None  # what follows that token at the very end; None if the template leaves the last turn open
+    history_stop: str  # the token that closes a turn when another follows
+    tokens: tuple[str, ...]  # the tokenizer's added tokens, which text must not be split inside
+
+
+def ending(tokenizer: PreTrainedTokenizerBase) -> Ending:
+    """Probe the tokenizer's template."""
+    tokens = tuple(token for token in tokenizer.get_added_vocab() if token.strip())
+
+    def first_token(text: str) -> str | None:
+        found = [token for token in tokens if token in text]
+        return min(found, key=lambda token: (text.index(token), -len(token)), default=None)
+
+    turns = [_USER, {"role": "assistant", "content": MARK}]
+    _, shown, tail = render(tokenizer, turns).partition(MARK)
+    if not shown:
+        raise MorphError("The chat template does not show an assistant's text. Choose another with `template`.")
+    between = ""
+    with suppress(MorphError):  # a template may take one exchange only
+        between = render(tokenizer, [*turns, _USER]).partition(MARK)[2].partition(_USER["content"])[0]
+    closing = first_token(tail)
+    stop = closing or first_token(between) or tokenizer.eos_token
+    if stop is None:
+        raise MorphError("No token ends a turn, so the model could never stop. Set `tokenizer.eos_token`.")
+    return Ending(stop, tail.partition(stop)[2] if closing else None, first_token(between) or stop, tokens)

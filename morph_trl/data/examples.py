@@ -1,0 +1,310 @@
+"""One row of a dataset to the tokens that are trained, or to the reason why it is left out."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from os.path import commonprefix
+from typing import TYPE_CHECKING, Any
+
+from morph_trl.data.chat import Ending, Message, as_messages, ending, fit, render
+from morph_trl.data.masks import IGNORE, Marked, is_answer, mark_chat, tokenize
+from morph_trl.data.templates import check_name
+from morph_trl.errors import MorphError, unknown
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Row = dict[str, Any]
+
+OUTPUTS = {"sft": ("input_ids", "labels"), "dpo": ("prompt_ids", "chosen_ids", "rejected_ids"), "grpo": ("prompt_ids",)}
+NEEDS = {
+    "sft": "`messages`, `prompt` and `completion`, or `{text}`",
+    "dpo": "`chosen` and `rejected`, usually with a `prompt`",
+    "grpo": "a `prompt`",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What decides a row's tokens, besides the tokenizer. The names and defaults are TRL's."""
+
+    template: str | None = None
+    max_length: int | None = 1024
+    truncation_mode: str = "keep_start"
+    dataset_text_field: str = "text"
+    completion_only_loss: bool | None = None
+    num_proc: int | None = None
+    skip_broken: bool = False
+
+    def __post_init__(self) -> None:
+        check_name(self.template)
+        if self.truncation_mode not in ("keep_start", "keep_end"):
+            raise unknown("truncation_mode", self.truncation_mode, ("keep_start", "keep_end"))
+        if self.max_length is not None and self.max_length < 1:
+            raise MorphError(f"max_length must be positive, but is {self.max_length}.")
+
+
+@dataclass
+class Example:
+    """What became of a row."""
+
+    ids: dict[str, list[int]] = field(default_factory=dict)
+    left_out: str = ""  # the key in `notes` that says why; empty for a row that is kept
+    notes: dict[str, str] = field(default_factory=dict)  # kind: message
+    length: int = 0  # of the longest sequence, before any cut
+    tokens: int = 0
+    trained: int = 0
+    digest: int = 0  # of the uncut text, to find duplicates
+
+    def leave_out(self, kind: str, message: str) -> None:
+        self.ids, self.left_out, self.notes = {}, kind, {kind: message}
+
+
+class _LeftOut(Exception):
+    """Raised with the kind and the message for a row that is valid, but of no use."""
+
+
+def form_of(columns: Collection[str], method: str, text_field: str = "text") -> str:
+    """Which of a row's columns `method` trains on."""
+    if method not in OUTPUTS:
+        raise unknown("method", method, OUTPUTS)
+    names = set(columns)
+    pair = {"chosen", "rejected"} <= names
+    forms = {
+        "sft": {
+            "tokens": "input_ids" in names,
+            "prompt_completion": {"prompt", "completion"} <= names
+            and (text_field == "text" or text_field not in names),
+            "messages": ("messages" in names or "conversations" in names and not pair)
+            and (text_field == "text" or text_field not in names),
+            "text": text_field in names,
+        },
+        "dpo": {"preference": pair},
+        "grpo": {"prompt": "prompt" in names},
+    }
+    for form, fits in forms[method].items():
+        if fits:
+            return form
+    others = [other for other, found in forms.items() if any(found.values())]
+    fix = f"This data suits {' or '.join(others)}." if others else "Map its columns with `columns`."
+    needs = NEEDS[method].format(text=text_field)
+    raise MorphError(f"{method.upper()} needs {needs}, but the columns are: {', '.join(columns)}. {fix}")
+
+
+def digest(value: Any) -> int:
+    """A 63-bit hash that is the same in every process."""
+    return int.from_bytes(blake2b(repr(value).encode(), digest_size=8).digest()) >> 1
+
+
+def question_digest(row: Row, text_field: str) -> int:
+    """A hash of what a row asks, whatever its type, system turn or spacing; 0 if that cannot be told."""
+    for column in ("prompt", "messages", "conversations", "chosen", text_field, "input_ids"):
+        if not row.get(column):
+            continue
+        if column == "input_ids":
+            return digest(row[column])
+        try:
+            turns = as_messages(row[column], "user")
+        except MorphError:
+            return 0
+        return digest([" ".join(turn["content"].split()) for turn in turns if turn["role"] == "user"])
+    return 0
+
+
+class Encoder:
+    """Turns batches of rows into examples. Training, the collator and `inspect` all go through it."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, form: str, settings: Settings, wrap: bool) -> None:
+        self.tokenizer, self.form, self.settings, self.wrap = tokenizer, form, settings, wrap
+        self._ending: Ending | None = None
+
+    def __call__(self, rows: list[Row]) -> list[Example]:
+        examples = [Example() for _ in rows]
+        texts: list[list[Marked]] = []
+        for row, example in zip(rows, examples, strict=True):
+            texts.append([])
+            try:
+                texts[-1] = self._mark(row, example)
+            except _LeftOut as reason:
+                example.leave_out(*reason.args)
+            except MorphError as error:
+                example.leave_out("broken", str(error))
+        encoded = iter(tokenize(self.tokenizer, [text for group in texts for text in group]))
+        for row, example, group in zip(rows, examples, texts, strict=True):
+            sequences = [next(encoded) for _ in group]
+            for text in group:
+                example.notes |= text.warnings
+            if example.left_out:
+                continue
+            example.digest = digest([(text.text, text.spans) for text in group] or row["input_ids"])
+            if self.form == "prompt":
+                example.ids = {"prompt_ids": sequences[0][0]}
+                example.length = example.tokens = len(sequences[0][0])
+            elif self.form == "preference":
+                self._finish_pair(example, sequences)
+            else:
+                self._finish(example, *(sequences[0] if sequences else self._given_tokens(row)))
+        return examples
+
+    # Rows to marked text
+
+    def _mark(self, row: Row, example: Example) -> list[Marked]:
+        if self.form == "preference":
+            return self._mark_pair(row, example)
+        if self.form == "prompt":
+            return [self._mark_prompt(row)]
+        if row.get("label") is False or row.get("correct") is False:
+            raise _LeftOut("bad_label", "the answer is labelled as bad")
+        if self.form == "tokens":
+            ids, labels = self._given_tokens(row)
+            if len(ids) != len(labels):
+                raise MorphError(f"the row has {len(ids)} `input_ids` but {len(labels)} labels")
+            if row.get("seq_lengths") and len(ids) > (self.settings.max_length or len(ids)):
+                raise MorphError(f"the row is packed to {len(ids)} tokens, which is more than max_length")
+            return []
+        if self.form == "text":
+            text = row[self.settings.dataset_text_field]
+            if not isinstance(text, str | None):
+                raise MorphError(f"`{self.settings.dataset_text_field}` is not text")
+            return [self._mark_plain("", text or "", "text")]
+        if self.form == "messages":
+            turns = row["messages"] if "messages" in row else row["conversations"]
+            if isinstance(turns, str):
+                raise MorphError("the conversation is a string, not a list of messages; `read_dataset` parses those")
+            return [self._mark_answer(row, [], turns or [], "answer", example)]
+        return [self._mark_answer(row, row["prompt"], row["completion"], "answer", example)]
+
+    def _mark_prompt(self, row: Row) -> Marked:
+        turns = as_messages(row["prompt"] or "", "user")
+        if not any(turn["content"].strip() for turn in turns):
+            raise _LeftOut("empty", "the prompt is empty")
+        if isinstance(row["prompt"], str) and not self.wrap:
+            return Marked(row["prompt"], [], raw=True)
+        chat = fit(self.tokenizer, turns, [], None)
+        return Marked(render(self.tokenizer, chat.messages, prompt=True), [])
+
+    def _mark_pair(self, row: Row, example: Example) -> list[Marked]:
+        prompt, chosen, rejected = _split_pair(row)
+        sides = [
+            self._mark_answer(row, prompt, answer, f"{name} answer", example)
+            for name, answer in (("chosen", chosen), ("rejected", rejected))
+        ]
+        if sides[0].text == sides[1].text:
+            raise _LeftOut("equal", "the chosen and rejected answers are the same")
+        return sides
+
+    def _mark_answer(self, row: Row, prompt: Any, answer: Any, name: str, example: Example) -> Marked:
+        if not answer:
+            raise _LeftOut("empty", f"the {name} is empty")
+        if prompt is None:
+            raise MorphError("the row has no prompt")
+        if isinstance(prompt, str) and isinstance(answer, str):
+            if not prompt.strip():
+                example.notes["empty_prompt"] = "the prompt is empty"
+            if not self.wrap:
+                return self._mark_plain(prompt, answer, name)
+            answer = answer.removesuffix(self.tokenizer.eos_token or "")  # the template closes the turn
+        turns = as_messages(answer, "assistant")
+        if not any(map(is_answer, turns)):
+            raise _LeftOut("empty", f"the {name} is empty" if len(turns) == 1 else "no assistant turn has any text")
+        chat = fit(self.tokenizer, as_messages(prompt, "user"), turns, row.get("tools"))
+        if chat.as_text:
+            example.notes["as_text"] = "tools or a system turn are written as text"
+        options = row.get("chat_template_kwargs") or {}
+        if not isinstance(options, dict):
+            raise MorphError("`chat_template_kwargs` must be a JSON object")
+        self._ending = self._ending or ending(self.tokenizer)
+        return mark_chat(self.tokenizer, chat, self._ending, {k: v for k, v in options.items() if v is not None})
+
+    def _mark_plain(self, prompt: str, answer: str, name: str) -> Marked:
+        eos = self.tokenizer.eos_token
+        if eos is None:
+            raise MorphError("the tokenizer has no EOS to end the text with; set `tokenizer.eos_token`")
+        answer = answer.removesuffix(eos)
+        if not answer.strip():
+            raise _LeftOut("empty", f"the {name} is empty")
+        text = prompt + answer + eos
+        return Marked(text, [(len(prompt), len(text))], raw=True)
+
+    def _given_tokens(self, row: Row) -> tuple[list[int], list[int]]:
+        ids = row["input_ids"] or []
+        if row.get("labels") is not None:
+            return ids, row["labels"]
+        labels = ids
+        for column in ("completion_mask", "assistant_masks"):
+            if row.get(column) is not None:
+                labels = [label if bit else IGNORE for label, bit in zip(labels, row[column], strict=False)]
+        return ids, labels
+
+    # Tokens to examples
+
+    def _window(self) -> slice:
+        limit = self.settings.max_length
+        return slice(-limit, None) if limit and self.settings.truncation_mode == "keep_end" else slice(limit)
+
+    def _finish(self, example: Example, ids: list[int], labels: list[int]) -> None:
+        if self.settings.completion_only_loss is False and self.form != "tokens":
+            labels = ids
+        # The first token is never predicted, and the template's newline after the last answer is no loss to cut.
+        wanted = len(labels[1:]) - labels[1:].count(IGNORE)
+        if not wanted:
+            return example.leave_out("empty", "no token is trained")
+        example.length = len(ids)
+        needed = len(ids) - next(back for back, label in enumerate(reversed(labels)) if label != IGNORE)
+        ids, labels = ids[self._window()], labels[self._window()]
+        example.tokens, example.trained = len(ids), len(labels[1:]) - labels[1:].count(IGNORE)
+        size = f"{example.length} tokens against a max_length of {self.settings.max_length}"
+        if not example.trained:
+            return example.leave_out("cut_off", f"the whole answer is cut off: {size}")
+        if self.settings.truncation_mode == "keep_end" and len(ids) < example.length:
+            example.notes["cut"] = f"the start is cut off: {size}"
+        elif len(ids) < needed:
+            example.notes["cut"] = f"the end is cut off: {size}"
+        example.ids = {"input_ids": ids, "labels": labels}
+
+    def _finish_pair(self, example: Example, sequences: list[tuple[list[int], list[int]]]) -> None:
+        (chosen, _), (rejected, _) = sequences
+        starts = [next((i for i, label in enumerate(labels) if label != IGNORE), 0) for _, labels in sequences]
+        shared = next((i for i, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), len(chosen))
+        start = min(*starts, shared)
+        example.length = max(len(chosen), len(rejected))
+        size = f"{example.length} tokens against a max_length of {self.settings.max_length}"
+        if chosen == rejected:
+            return example.leave_out("equal", "the chosen and rejected answers have the same tokens")
+        # TRL's collator makes the cut. Here it is only foreseen.
+        seen = [ids[self._window()] for ids in (chosen, rejected)]
+        if seen[0] == seen[1] or len(seen[0]) < 2:
+            return example.leave_out("cut_off", f"all that tells the answers apart is cut off: {size}")
+        if example.length > max(map(len, seen)):
+            side = "start" if self.settings.truncation_mode == "keep_end" else "end"
+            example.notes["cut"] = f"the {side} is cut off: {size}"
+        example.tokens = sum(map(len, seen))
+        for ids in (chosen, rejected):
+            example.trained += sum(([False] * start + [True] * (len(ids) - start))[self._window()][1:])
+        example.ids = {"prompt_ids": chosen[:start], "chosen_ids": chosen[start:], "rejected_ids": rejected[start:]}
+
+
+def _split_pair(row: Row) -> tuple[Any, Any, Any]:
+    """A pair's prompt and answers. Where each side repeats the prompt, it is what they share, as in TRL."""
+    prompt = row["prompt"] if "prompt" in row else row.get("conversations")
+    chosen, rejected = row["chosen"], row["rejected"]
+    if not chosen or not rejected:
+        return prompt or "", chosen or None, rejected or None
+    if isinstance(chosen, str) and isinstance(rejected, str):
+        if "prompt" in row or prompt is not None:
+            return prompt, chosen, rejected
+        if chosen == rejected:
+            raise _LeftOut("equal", "the chosen and rejected answers are the same")
+        shared = commonprefix([chosen[:-1], rejected[:-1]]).removesuffix(" ")
+        return shared, chosen[len(shared) :], rejected[len(shared) :]
+    good: list[Message] = as_messages(chosen, "assistant")
+    bad: list[Message] = as_messages(rejected, "assistant")
+    if prompt and (not isinstance(prompt, str) or good[0]["role"] == "assistant"):
+        return prompt, good, bad
+    last = min(len(good), len(bad)) - 1
+    split = next((index for index in range(last) if good[index] != bad[index]), last)
+    if not split or good[split]["role"] != "assistant":
+        raise MorphError("the row has no prompt, and its two conversations do not share one")
+    return good[:split], good[split:], bad[split:]

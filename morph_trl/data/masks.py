@@ -1,0 +1,187 @@
+"""Which parts of a text carry loss, and their tokens.
+
+Spans come from rendering the conversation turn by turn, never from searching for a marker, which a user's text could
+quote. Tokens are then made piece by piece, so that none straddles the seam between a prompt and its answer.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from os.path import commonprefix
+from typing import TYPE_CHECKING, Any
+
+from morph_trl.data.chat import MARK, Chat, Ending, Message, render
+from morph_trl.errors import MorphError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+IGNORE = -100
+# Characters of what precedes a piece that the tokenizer gets to see; more than any special token's length.
+CONTEXT = 64
+
+
+@dataclass
+class Marked:
+    """A text, and the spans of it that carry loss."""
+
+    text: str
+    spans: list[tuple[int, int]]
+    raw: bool = False  # not made by a template, so the tokenizer's own BOS goes before it
+    warnings: dict[str, str] = field(default_factory=dict)
+
+
+def is_answer(turn: Message) -> bool:
+    """Whether a turn is one to train: the assistant's, not empty, and not switched off by OpenAI's `weight: 0`."""
+    said = turn["content"].strip() or any(turn.get(key) for key in ("tool_calls", "reasoning_content", "thinking"))
+    return turn["role"] == "assistant" and bool(said) and turn.get("weight") != 0
+
+
+def mark_chat(tokenizer: PreTrainedTokenizerBase, chat: Chat, ending: Ending, options: dict[str, Any]) -> Marked:
+    """Render `chat` and find each answer from `chat.answer` on, with the token that ends it."""
+    messages = chat.messages
+    options = {"tools": chat.tools, **options}
+
+    def closed(turns: list[Message]) -> str:
+        text = render(tokenizer, turns, **options)
+        left_open = ending.trailer is None and turns[-1]["role"] == "assistant" and not text.endswith(ending.stop)
+        return text + ending.stop if left_open else text
+
+    def text_start(index: int) -> int:
+        """Where a turn's text begins in the whole, found by putting a mark in its place."""
+        swapped = {key: value for key, value in messages[index].items() if key in ("role", "name", "tool_call_id")}
+        before = [*messages[:index], swapped | {"content": MARK}]
+        try:
+            other = render(tokenizer, before + messages[index + 1 :], **options)
+        except MorphError:  # a tool's result may need the call that was swapped out
+            other = render(tokenizer, before, **options)
+        return _outside_tokens(text, len(commonprefix([other.partition(MARK)[0], text])), ending)
+
+    text = closed(messages)
+    marked = Marked(text, [])
+    for index in range(chat.answer, len(messages)):
+        if not is_answer(messages[index]):
+            if messages[index]["role"] == "assistant" and messages[index].get("weight") != 0:
+                marked.warnings["empty_turn"] = f"turn {index + 1} is empty, and is not trained"
+            continue
+        last = index == len(messages) - 1
+        prompt = render(tokenizer, messages[:index], prompt=True, **options) if index else None
+        if prompt is not None and text.startswith(prompt):
+            start = len(prompt)
+        else:
+            start = text_start(index)
+            if prompt is not None and last:
+                extra = prompt[len(commonprefix([prompt, text])) :]
+                marked.warnings["prompt_differs"] = (
+                    f"at inference the template ends the prompt with {extra[-40:]!r}, which it omits before an answer"
+                )
+        turn = _without_trailer(text if last else closed(messages[: index + 1]), ending)
+        if text.startswith(turn):
+            end = len(turn)
+        elif ending.trailer is None and text.startswith(bare := turn.removesuffix(ending.stop)):
+            end = len(bare)
+        else:  # the template writes a turn differently once others follow it, as Qwen3's does
+            end = _last_stop(text, start, text_start(index + 1), turn, ending)
+        start = max(start, marked.spans[-1][1] if marked.spans else 0)
+        if end <= start:
+            raise MorphError(f"turn {index + 1} cannot be found in what the chat template renders")
+        marked.spans.append((start, end))
+    if lost := _lost_turn(messages, text):
+        marked.warnings["rewritten"] = f"the chat template drops or changes text of turn {lost}"
+    return marked
+
+
+def _without_trailer(text: str, ending: Ending) -> str:
+    if ending.trailer and text.endswith(ending.stop + ending.trailer):
+        return text.removesuffix(ending.trailer)
+    return text.rstrip()  # a tool call may end with a token of its own
+
+
+def _last_stop(text: str, start: int, limit: int, turn: str, ending: Ending) -> int:
+    stops = {ending.stop, ending.history_stop, *(token for token in ending.tokens if turn.endswith(token))}
+    return max((at + len(stop) for stop in stops if (at := text.rfind(stop, start, limit)) >= 0), default=0)
+
+
+def _outside_tokens(text: str, position: int, ending: Ending) -> int:
+    """`position`, moved back to the start of the special token that it falls in."""
+    for token in ending.tokens:
+        at = text.find(token, max(0, position - len(token) + 1), position + len(token) - 1)
+        if 0 <= at < position:
+            return at
+    return position
+
+
+def _lost_turn(messages: list[Message], text: str) -> int | None:
+    """The number of the first turn whose words are not all in `text`. Trimming and JSON quoting lose nothing."""
+
+    def letters(value: str) -> str:
+        return "".join(filter(str.isalnum, value.replace("\\n", "").replace("\\t", "")))
+
+    for number, turn in enumerate(messages, 1):
+        for part in (turn["content"], turn.get("reasoning_content")):
+            if isinstance(part, str) and part.strip() not in text and letters(part) not in letters(text):
+                return number
+    return None
+
+
+def encode(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
+    """Token ids with nothing added."""
+    if not texts:
+        return []
+    return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+
+
+def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """What the tokenizer puts before any text: its BOS, or nothing."""
+    ids = tokenizer("a")["input_ids"]
+    return ids[: ids.index(encode(tokenizer, ["a"])[0][0])]
+
+
+def with_opening(ids: list[int], opening: list[int]) -> list[int]:
+    """`ids` after one BOS, whether or not the text spelled it out."""
+    return ids if ids[: len(opening)] == opening else opening + ids
+
+
+def tokenize(tokenizer: PreTrainedTokenizerBase, rows: list[Marked]) -> list[tuple[list[int], list[int]]]:
+    """The `input_ids` and `labels` of each row, from one call to the tokenizer."""
+    pieces = [_pieces(row) for row in rows]
+    texts = [text for row in pieces for context, piece, _ in row for text in (context, context + piece)]
+    encoded = iter(encode(tokenizer, texts))
+    opening = opening_ids(tokenizer) if any(row.raw for row in rows) else []
+    results = []
+    for row, parts in zip(rows, pieces, strict=True):
+        ids: list[int] = []
+        labels: list[int] = []
+        for _, piece, trained in parts:
+            before, joined = next(encoded), next(encoded)
+            new = joined[len(before) :] if joined[: len(before)] == before else _continuation(tokenizer, piece)
+            ids += new
+            labels += new if trained else [IGNORE] * len(new)
+        if row.raw:
+            ids = with_opening(ids, opening)
+            labels = [IGNORE] * (len(ids) - len(labels)) + labels
+        results.append((ids, labels))
+    return results
+
+
+def _pieces(row: Marked) -> list[tuple[str, str, bool]]:
+    """(what precedes it, the piece, whether it is trained) for each stretch of the text."""
+    cuts = [0, *(edge for span in row.spans for edge in span), len(row.text)]
+    return [
+        (row.text[max(0, start - CONTEXT) : start], row.text[start:end], number % 2 == 1)
+        for number, (start, end) in enumerate(zip(cuts, cuts[1:], strict=False))
+        if start < end
+    ]
+
+
+def _continuation(tokenizer: PreTrainedTokenizerBase, piece: str) -> list[int]:
+    """The tokens of a piece that would merge with the text before it.
+
+    Encoded alone, it would gain the space that SentencePiece puts at the start of a text. So it is encoded after a
+    character that it does not merge with.
+    """
+    for anchor in ("\n", "0", "~", "\x00"):
+        before, joined = encode(tokenizer, [anchor, anchor + piece])
+        if before and joined[: len(before)] == before:
+            return joined[len(before) :]
+    return encode(tokenizer, [piece])[0]

@@ -1,0 +1,140 @@
+"""Choosing a template, and the prompt that a model sees under it.
+
+A template is a Jinja chat template on `tokenizer.chat_template`, so it is saved and loaded with the tokenizer.
+"""
+
+from __future__ import annotations
+
+import re
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from morph_trl.data.chat import Message, as_messages, ending, fit, render
+from morph_trl.data.masks import encode, opening_ids, with_opening
+from morph_trl.errors import MorphError, unknown
+
+if TYPE_CHECKING:
+    from datasets import Dataset, IterableDataset
+    from transformers import PreTrainedTokenizerBase
+
+CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
+TEMPLATES = {
+    "chatml": (
+        "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\\n' + m['content'] + '<|im_end|>\\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+    ),
+    "user_assistant": (
+        "{% for m in messages %}{{ (m['role'] | capitalize) + ': ' + m['content'] + '\\n' }}"
+        "{% if m['role'] == 'assistant' %}{{ eos_token }}{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}{{ 'Assistant:' }}{% endif %}"
+    ),
+    "qa": (
+        "{% for m in messages %}{% if m['role'] == 'assistant' %}"
+        "{{ 'A: ' + m['content'] + eos_token }}{% if not loop.last %}{{ '\\n' }}{% endif %}"
+        "{% elif m['role'] == 'system' %}{{ m['content'] + '\\n\\n' }}"
+        "{% else %}{{ ('Q' if m['role'] == 'user' else m['role'] | capitalize) + ': ' + m['content'] + '\\n' }}"
+        "{% endif %}{% endfor %}{% if add_generation_prompt %}{{ 'A:' }}{% endif %}"
+    ),
+}
+NAMES = ("auto", "none", "model", *TEMPLATES)
+_BOS = "{{ bos_token }}"
+# The end of a prompt that somebody has formatted by hand.
+_HAND_FORMATTED = re.compile(r"(\n(### ?)?(Assistant|ASSISTANT|Response|A):|\[/INST\]|<\|im_start\|>assistant)\s*\Z")
+_ROLE_OF_COLUMN = {"prompt": "user", "completion": "assistant", "chosen": "assistant", "rejected": "assistant"}
+
+
+def check_name(name: str | None) -> None:
+    """Refuse a template that does not exist."""
+    if name is not None and name not in NAMES:
+        raise unknown("template", name, NAMES)
+
+
+def is_named(name: str | None) -> bool:
+    """Whether `name` asks for one template, whatever the data is."""
+    return name == "model" or name in TEMPLATES
+
+
+def apply_template(tokenizer: PreTrainedTokenizerBase, name: str | None, conversational: bool) -> list[int]:
+    """Set the template on the tokenizer, and return the ids of the tokens that this added to its vocabulary."""
+    check_name(name)
+    if name == "model" and not tokenizer.chat_template:
+        raise MorphError("This model has no chat template of its own. Choose 'chatml', 'user_assistant' or 'qa'.")
+    if name is None or name not in TEMPLATES:
+        if tokenizer.chat_template or not conversational:
+            return []
+        name = "chatml"
+    if name != "chatml" and tokenizer.eos_token is None:
+        raise MorphError(f"The {name!r} template ends an answer with EOS. Set `tokenizer.eos_token`.")
+    adds_bos = tokenizer.bos_token is not None and opening_ids(tokenizer) == [tokenizer.bos_token_id]
+    tokenizer.chat_template = (_BOS if adds_bos else "") + TEMPLATES[name]
+    if name != "chatml":
+        return []
+    size = len(tokenizer)
+    if missing := [token for token in CHATML_TOKENS if token not in tokenizer.get_added_vocab()]:
+        tokenizer.add_special_tokens({"extra_special_tokens": missing}, replace_extra_special_tokens=False)
+    return list(range(size, len(tokenizer)))
+
+
+def template_name(tokenizer: PreTrainedTokenizerBase) -> str:
+    """The name of the template that the tokenizer holds."""
+    if not tokenizer.chat_template:
+        return "none"
+    source = str(tokenizer.chat_template).removeprefix(_BOS)
+    return next((name for name, text in TEMPLATES.items() if text == source), "model")
+
+
+def stop_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The tokens that end generation: EOS, and the one that ends a turn."""
+    ids = [tokenizer.eos_token_id]
+    if tokenizer.chat_template:
+        ids.append(tokenizer.convert_tokens_to_ids(ending(tokenizer).stop))
+    return [token for token in dict.fromkeys(ids) if token is not None]
+
+
+def encode_prompt(
+    tokenizer: PreTrainedTokenizerBase, prompt: str | list[Message], tools: Any = None, **template_options: Any
+) -> list[int]:
+    """The ids that training puts before the completion. A string stays raw; a conversation gets the template."""
+    if isinstance(prompt, str):
+        return with_opening(encode(tokenizer, [prompt])[0], opening_ids(tokenizer))
+    if not tokenizer.chat_template:
+        raise MorphError("This model has no chat template. Choose one with `template`: chatml, user_assistant or qa.")
+    chat = fit(tokenizer, as_messages(prompt, "user"), [], tools)
+    text = render(tokenizer, chat.messages, prompt=True, **{"tools": chat.tools, **template_options})
+    return encode(tokenizer, [text])[0]
+
+
+def wraps(rows: list[dict[str, Any]], tokenizer: PreTrainedTokenizerBase, template: str | None) -> bool:
+    """Whether plain-string prompts like those of `rows` become a user's turn."""
+    check_name(template)
+    if template != "auto" or not tokenizer.chat_template:
+        return is_named(template)
+    prompts = [row["prompt"] for row in rows if isinstance(row.get("prompt"), str)]
+    markers = [token for token in tokenizer.get_added_vocab() if token.strip()]
+    formatted = sum(
+        bool(_HAND_FORMATTED.search(prompt[-80:])) or any(marker in prompt for marker in markers) for prompt in prompts
+    )
+    return 2 * formatted < len(prompts)
+
+
+def first_rows(dataset: Dataset | IterableDataset, count: int = 64) -> list[dict[str, Any]]:
+    """The rows by which a dataset's form is judged."""
+    return list(islice(dataset, count))
+
+
+def as_conversations(
+    dataset: Dataset | IterableDataset, tokenizer: PreTrainedTokenizerBase, template: str | None
+) -> Dataset | IterableDataset:
+    """`dataset` with its plain-string prompts and answers as turns, if `template` asks for that."""
+    rows = first_rows(dataset)
+    if not rows or not isinstance(rows[0].get("prompt"), str) or not wraps(rows, tokenizer, template):
+        return dataset
+    return dataset.map(_as_turns)
+
+
+def _as_turns(row: dict[str, Any]) -> dict[str, Any]:
+    return {
+        column: [{"role": role, "content": row[column] or ""}]
+        for column, role in _ROLE_OF_COLUMN.items()
+        if column in row and isinstance(row[column], str | None)
+    }
