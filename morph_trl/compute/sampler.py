@@ -1,0 +1,159 @@
+"""Batched generation that draws from the same distribution as `generate`.
+
+Each distinct prefix is computed once, keys and values go into a cache allocated once, and a row that has ended leaves
+the batch.
+"""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+from transformers import GenerationConfig, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from morph_trl.compute.attention import TreeLayout
+from morph_trl.compute.backbone import accept_layouts, causal_lm, has_absolute_positions, obstacle, run_backbone
+from morph_trl.compute.folding import folded
+from morph_trl.compute.kernels import use_lean_layers
+from morph_trl.compute.kv_cache import KeyValueCache, Prefill
+from morph_trl.compute.plan import Row, plan_passes
+from morph_trl.compute.scoring import INFERENCE_BUDGET
+from morph_trl.errors import MorphError
+from morph_trl.log import logger
+from morph_trl.modeling.loading import inference
+
+# Folding copies every weight, which takes about as long as this many decoding steps save.
+_FOLD_FROM_STEPS = 12
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are drawn. A temperature of 0 is greedy."""
+
+    max_new_tokens: int
+    stop_ids: Sequence[int]
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float | None = None
+
+    def draw(self, logits: Tensor) -> Tensor:
+        """[rows, vocabulary] to [rows]."""
+        if self.temperature == 0:
+            return logits.argmax(-1)
+        logits = logits / self.temperature
+        if self.top_k:
+            logits = TopKLogitsWarper(self.top_k)(None, logits)
+        if self.top_p < 1:
+            logits = TopPLogitsWarper(self.top_p)(None, logits)
+        if self.min_p:
+            logits = MinPLogitsWarper(self.min_p)(None, logits)
+        probabilities = logits.softmax(-1)
+        if not logits.is_cpu:
+            return torch.multinomial(probabilities, 1).squeeze(1)
+        # One random number a row, where `multinomial` draws one for each token of the vocabulary.
+        cumulative = probabilities.cumsum(-1, dtype=torch.float64)
+        if not cumulative[:, -1].isfinite().all():
+            raise MorphError("The model's logits are not finite: it has diverged. Lower `learning_rate`.")
+        point = (1 - torch.rand(len(logits), 1, dtype=torch.float64)) * cumulative[:, -1:]
+        return torch.searchsorted(cumulative, point).squeeze(1)
+
+
+def generate(
+    model: Any, prompts: Sequence[list[int]], sampling: Sampling, batch_size: int = 64, progress: str | None = None
+) -> list[list[int]]:
+    """A completion for each prompt, with its stop token if it reached one. Repeat a prompt to sample it again."""
+    if not prompts:
+        return []
+    if not all(prompts):
+        raise MorphError("A prompt is empty, so there is nothing to continue.")
+    lm = causal_lm(model)
+    needed = max(map(len, prompts)) + sampling.max_new_tokens - 1
+    if has_absolute_positions(lm) and needed > (limit := lm.config.max_position_embeddings):
+        raise MorphError(f"The longest prompt and its completion need {needed} positions, and the model has {limit}.")
+    if reason := obstacle(model):
+        _explain(reason)
+    else:
+        accept_layouts(lm)
+        use_lean_layers(lm)
+    # Equal prompts land in one batch, and prompts of like length waste the least cache.
+    order = sorted(range(len(prompts)), key=lambda i: (len(prompts[i]), prompts[i]))
+    batches = np.array_split(order, -(-len(order) // batch_size))
+    fold = not reason and sampling.max_new_tokens * len(batches) >= _FOLD_FROM_STEPS
+    completions: list[list[int]] = [[] for _ in prompts]
+    with (
+        inference(model),
+        folded(lm, len(batches[0])) if fold else nullcontext(),
+        tqdm(total=len(prompts), desc=progress, disable=progress is None, unit="row") as bar,
+    ):
+        for batch in batches:
+            rows = [prompts[i] for i in batch]
+            done = _with_generate(model, rows, sampling, bar) if reason else _decode(lm, rows, sampling, bar)
+            for index, completion in zip(batch, done, strict=True):
+                completions[index] = completion
+    return completions
+
+
+@cache
+def _explain(reason: str) -> None:
+    logger.info(f"Generating with Transformers' `generate`: {reason}.")
+
+
+def _decode(lm: Any, prompts: list[list[int]], sampling: Sampling, bar: tqdm) -> list[list[int]]:
+    device, stops = lm.device, set(sampling.stop_ids)
+    store = KeyValueCache([len(prompt) for prompt in prompts], sampling.max_new_tokens, device)
+    states: dict[int, Tensor] = {}
+    for plan in plan_passes([Row(np.array(prompt)) for prompt in prompts], INFERENCE_BUDGET):
+        tokens, positions = (torch.from_numpy(x).to(device)[None] for x in (plan.tokens, plan.positions))
+        output = run_backbone(lm, tokens, positions, Prefill(store, plan, TreeLayout(plan, device)))
+        states.update(zip(plan.members, output.last_hidden_state[0, [path[-1] for path in plan.paths]], strict=True))
+    hidden = torch.stack([states[row] for row in range(len(prompts))])  # [rows, hidden]
+
+    completions: list[list[int]] = [[] for _ in prompts]
+    live = list(range(len(prompts)))
+    for step in range(1, sampling.max_new_tokens + 1):
+        tokens = sampling.draw(_logits(lm, hidden))
+        for row, token in zip(live, tokens.tolist(), strict=True):
+            completions[row].append(token)
+        going = [step < sampling.max_new_tokens and completions[row][-1] not in stops for row in live]
+        if not all(going):
+            bar.update(going.count(False))
+            if not any(going):
+                break
+            kept = store.keep(going)
+            live, tokens = [live[slot] for slot in kept], tokens[kept]
+        hidden = run_backbone(lm, tokens[:, None], store.advance()[:, None], store).last_hidden_state[:, 0]
+    return completions
+
+
+def _logits(lm: Any, hidden: Tensor) -> Tensor:
+    logits = lm.get_output_embeddings()(hidden).float()
+    if (scaling := getattr(lm.config, "logits_scaling", 1.0)) != 1.0:
+        logits = logits / scaling
+    if softcap := getattr(lm.config, "final_logit_softcapping", None):
+        logits = torch.tanh(logits / softcap) * softcap
+    return logits
+
+
+def _with_generate(model: Any, prompts: list[list[int]], sampling: Sampling, bar: tqdm) -> list[list[int]]:
+    width, stops = max(map(len, prompts)), list(sampling.stop_ids)
+    padding = stops[0] if stops else 0
+    input_ids = torch.tensor([[padding] * (width - len(p)) + p for p in prompts], device=model.device)
+    mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=model.device)
+    drawing = {name: getattr(sampling, name) for name in ("temperature", "top_k", "top_p", "min_p")}
+    config = GenerationConfig(
+        max_new_tokens=sampling.max_new_tokens,
+        eos_token_id=stops or None,
+        pad_token_id=padding,
+        repetition_penalty=1.0,
+        do_sample=sampling.temperature > 0,
+        **drawing if sampling.temperature > 0 else {},
+    )
+    rows = model.generate(input_ids=input_ids, attention_mask=mask, generation_config=config)[:, width:].tolist()
+    bar.update(len(rows))
+    return [row[: next((i + 1 for i, token in enumerate(row) if token in stops), len(row))] for row in rows]

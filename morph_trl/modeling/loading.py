@@ -1,0 +1,175 @@
+"""Opening a model, an adapter or their tokenizer, from a folder or the Hub."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers.utils import cached_file
+
+from morph_trl.errors import MorphError
+from morph_trl.modeling.hardware import pick_device, pick_precision
+from morph_trl.modeling.record import RECORD, read_record
+
+Source = str | PathLike[str]
+
+
+def load_model(
+    path: Source,
+    *,
+    dtype: str | torch.dtype | None = None,
+    load_in_4bit: bool | None = None,
+    trust_remote_code: bool = False,
+) -> tuple[Any, Any]:
+    """The model and tokenizer in a folder or Hub repository, ready to generate on the best device.
+
+    An adapter comes back as a `PeftModel` on its base, in 4 bits if it was trained so. The default precision is the
+    device's: bf16 or fp16 on a GPU, fp32 otherwise.
+    """
+    tokenizer = load_tokenizer(path, trust_remote_code=trust_remote_code)
+    device = pick_device()
+    dtype = dtype or pick_precision(device)
+    quantization = saved_quantization(path, dtype) if load_in_4bit is not False else None
+    if load_in_4bit and quantization is None:
+        quantization = four_bit(dtype)
+    options = {"dtype": dtype, "device_map": {"": device}, "trust_remote_code": trust_remote_code}
+    return load_weights(path, tokenizer, quantization_config=quantization, **options).eval(), tokenizer
+
+
+def four_bit(dtype: str | torch.dtype, quant_type: str = "nf4", double: bool = True, storage: Any = None) -> Any:
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_compute_dtype=dtype,
+        bnb_4bit_quant_type=quant_type,
+        bnb_4bit_use_double_quant=double,
+        bnb_4bit_quant_storage=storage,
+    )
+
+
+def saved_quantization(path: Source, dtype: str | torch.dtype) -> Any:
+    """The 4-bit settings under which the adapter at `path` was trained, or None."""
+    settings = _record(path).get("four_bit")
+    return four_bit(dtype, settings["quant_type"], settings["double"]) if settings else None
+
+
+def load_weights(path: Source, tokenizer: Any, *, trainable: bool = False, **options: Any) -> Any:
+    """The model at `path`; `options` go to `from_pretrained`."""
+    options = {name: value for name, value in options.items() if value is not None}
+    base = adapter_base(path, options.get("revision"))
+    revision = options.pop("revision", None) if base else None
+    if base and (pinned := _record(path).get("base_revision")):
+        options["revision"] = pinned
+    model = AutoModelForCausalLM.from_pretrained(base or str(path), **options)
+    keep_4bit_trainable(model)
+    if base:
+        from peft import PeftModel
+
+        grow_vocabulary(model, len(tokenizer))
+        model = PeftModel.from_pretrained(model, str(path), is_trainable=trainable, revision=revision)
+    if tokenizer.chat_template:
+        stop_at_end_of_turn(model, tokenizer)
+    return model
+
+
+def load_tokenizer(path: Source, *, trust_remote_code: bool = False, revision: str | None = None) -> Any:
+    """The tokenizer of the model or adapter at `path`. Loads no weights, and checks that there is a model."""
+    base = adapter_base(path, revision)
+    own = base is None or _find(path, "tokenizer_config.json", revision)
+    try:
+        AutoConfig.from_pretrained(base or path, revision=None if base else revision, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(
+            path if own else base, revision=revision if own else None, trust_remote_code=trust_remote_code
+        )
+    except (OSError, ValueError) as error:
+        name = f"{base!r}, the base of the adapter {str(path)!r}" if base else repr(str(path))
+        raise MorphError(
+            f"Cannot open the model {name}. Give a folder with a config.json or adapter_config.json and a tokenizer, "
+            f"or a Hub id such as HuggingFaceTB/SmolLM2-135M.\n{str(error).strip().splitlines()[0][:300]}"
+        ) from error
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def adapter_base(path: Source, revision: str | None = None) -> str | None:
+    """The model under the adapter at `path`, or None if `path` is no adapter."""
+    file = _find(path, "adapter_config.json", revision)
+    return json.loads(file.read_bytes())["base_model_name_or_path"] if file else None
+
+
+def base_of(path: Source) -> str | None:
+    """The pretrained model that `path` descends from, or None if that is not known."""
+    return adapter_base(path) or _record(path).get("base_model")
+
+
+def fingerprint(path: Source) -> str:
+    """A digest that changes with the weights, configuration or template at `path`."""
+    digest = hashlib.sha256()
+    if Path(path).is_dir():
+        patterns = ("*.safetensors", "pytorch_model*.bin", "*config.json", "tokenizer.json", "*.jinja")
+        for file in sorted(file for pattern in patterns for file in Path(path).glob(pattern)):
+            with file.open("rb") as stream:
+                digest.update(file.name.encode() + hashlib.file_digest(stream, "sha256").digest())
+    else:  # the Hub's cache keeps each commit's files in a folder named after it
+        config = _find(path, "adapter_config.json") or _find(path, "config.json")
+        digest.update(f"{path}@{config.parent.name if config else ''}".encode())
+    return digest.hexdigest()
+
+
+def grow_vocabulary(model: Any, size: int) -> None:
+    """Make room for added tokens. Their rows start at the mean of the others, the same on every load."""
+    old = model.get_input_embeddings().weight.shape[0]
+    if size > old:
+        model.resize_token_embeddings(size, mean_resizing=False)
+        with torch.no_grad():
+            for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+                layer.weight[old:] = layer.weight[:old].mean(0)
+
+
+def stop_at_end_of_turn(model: Any, tokenizer: Any) -> None:
+    """Make `model.generate` stop at the token that the template ends a turn with."""
+    from morph_trl.data.templates import stop_token_ids
+
+    known = model.generation_config.eos_token_id
+    known = [known] if isinstance(known, int) else list(known or [])
+    if missing := [token for token in stop_token_ids(tokenizer) if token not in known]:
+        model.generation_config.eos_token_id = known + missing
+
+
+def keep_4bit_trainable(model: Any) -> None:
+    """On a CPU with AVX512-BF16, a 4-bit layer repacks itself at its first evaluation and then has no gradient."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+
+
+@contextmanager
+def inference(model: torch.nn.Module) -> Iterator[None]:
+    """No gradient and no dropout; afterwards each module is in the mode it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def _record(path: Source) -> dict[str, Any]:
+    file = _find(path, RECORD)
+    return read_record(file) if file else {}
+
+
+def _find(path: Source, name: str, revision: str | None = None) -> Path | None:
+    if Path(path).is_dir():
+        return Path(path, name) if Path(path, name).is_file() else None
+    try:
+        return Path(cached_file(str(path), name, revision=revision))
+    except (OSError, ValueError):
+        return None
