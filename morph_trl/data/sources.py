@@ -1,0 +1,120 @@
+"""A file, a folder or a Hub id as one sequence of recognised rows and problems."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from morph_trl.data.files import (
+    Record,
+    arrow_rows,
+    as_records,
+    data_files,
+    encoding_of,
+    file_records,
+    text_columns,
+)
+from morph_trl.data.names import canonical, fold
+from morph_trl.data.problems import BrokenRow, Problem, quote
+from morph_trl.data.shapes import Row, recognise
+from morph_trl.errors import MorphError
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|txt|parquet|gz|xlsx?|zip)", re.IGNORECASE)
+
+
+class Source:
+    """Where rows come from. `files` are the names that problems carry: paths, or the Hub id."""
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        config: str | None,
+        split: str,
+        columns: Mapping[str, str] | None,
+        encoding: str | None,
+        streaming: bool = False,
+    ) -> None:
+        self.name = os.fspath(source)
+        if not self.name:
+            raise MorphError("No data was named. Give a file, a folder or a Hub id.")
+        if columns and not (isinstance(columns, Mapping) and all(isinstance(v, str) for v in columns.values())):
+            raise MorphError("`columns` maps our names to yours, as in {'prompt': 'en', 'completion': 'vi'}.")
+        self.columns = {canonical(target): name for target, name in (columns or {}).items()}
+        self.hub: Any = None
+        self.encodings: dict[str, str] = {}
+        if isinstance(source, str) and _is_hub_id(source):
+            if encoding:
+                raise MorphError(f"`encoding` is for text files, and {source!r} is a Hub id. Leave it out.")
+            self.hub, self.files = _load_hub(source, config, split, streaming), [source]
+            return
+        paths = data_files(source)
+        if config is not None or split != "train":
+            raise MorphError(f"`config` and `split` choose a part of a Hub dataset, but {self.name} is read whole.")
+        self.files = [str(path) for path in paths]
+        self.encodings = {str(path): found for path in paths if (found := encoding_of(path, encoding))}
+
+    def digest(self) -> str:
+        """Changes with the content and the options, but not with a file's name, place or date."""
+        parts: list[Any] = [list(self.columns.items())]
+        if self.hub is not None:
+            parts.append(self.hub._fingerprint)
+        else:
+            for file in self.files:
+                try:
+                    with open(file, "rb") as stream:
+                        content = hashlib.file_digest(stream, "sha256").hexdigest()
+                except OSError as error:
+                    raise MorphError(f"Cannot read {file}: {error.strerror}.") from None
+                parts.append([content, Path(file.lower().removesuffix(".gz")).suffix, self.encodings.get(file)])
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    def rows(self) -> Iterator[tuple[int, int | None, Row | Problem]]:
+        """The index of the file, the line, and the row or what is wrong with it."""
+        unmet = {fold(name): name for name in self.columns.values()}
+        met: dict[str, None] = {}
+        for index, file in enumerate(self.files):
+            for record in self._records(file):
+                if isinstance(record, Problem):
+                    yield index, record.line, record
+                    continue
+                if unmet:
+                    for key in record.data:
+                        unmet.pop(fold(key), None)
+                    met |= dict.fromkeys(record.data if len(met) < 20 else ())
+                try:
+                    yield index, record.line, recognise(record.data, self.columns)
+                except BrokenRow as broken:
+                    yield index, record.line, Problem(file, record.line, "broken", str(broken), True)
+        if unmet and met:
+            raise MorphError(
+                f"`columns` names {', '.join(map(quote, unmet.values()))}, but {self.name} has only "
+                f"{', '.join(map(quote, met))}. Put our name first and yours second, as in {{'prompt': 'en'}}."
+            )
+
+    def _records(self, file: str) -> Iterator[Record | Problem]:
+        if self.hub is not None:
+            return as_records(file, arrow_rows(self.hub))
+        return file_records(Path(file), self.encodings.get(file), self.columns.values())
+
+
+def _is_hub_id(name: str) -> bool:
+    """A mistyped path should get "no such file" at once, not a search of the Hub."""
+    return bool(_HUB_ID.fullmatch(name)) and not _FILE_NAME.fullmatch(name) and not Path(name).exists()
+
+
+def _load_hub(name: str, config: str | None, split: str, streaming: bool) -> Any:
+    try:
+        dataset = datasets.load_dataset(name, config, split=split, streaming=streaming)
+    except Exception as error:  # The library raises many types here, from the network's to ValueError.
+        raise MorphError(
+            f"{name!r} is no file or folder here, and could not be loaded from the Hub: {error}"
+        ) from error
+    if dataset.features is None:
+        return dataset
+    return dataset.select_columns(text_columns(name, dataset.features.arrow_schema))

@@ -1,0 +1,79 @@
+"""A source read as it is iterated, with nothing written to disk."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
+
+from datasets import IterableDataset
+
+from morph_trl.data.cache import Layouts, choose_family, stray
+from morph_trl.data.layout import Layout, Schema, family_of
+from morph_trl.data.problems import BrokenRow, Problem, quote
+from morph_trl.data.shapes import Fields, Row
+from morph_trl.data.sources import Source
+from morph_trl.errors import MorphError
+from morph_trl.log import logger
+
+PEEK = 1000
+
+
+def stream(source: Source, skip_broken: bool) -> IterableDataset:
+    """The first rows decide the type and the columns. A later row that does not fit them is a broken row."""
+    layouts: Layouts = defaultdict(lambda: defaultdict(Layout))
+    first = None
+    for file, line, row in islice(source.rows(), PEEK):
+        if isinstance(row, Row):
+            try:
+                layouts[file][family_of(row.fields)].add(row)
+            except BrokenRow as broken:
+                raise MorphError(f"{source.files[file]}, line {line}: {broken}.") from None
+        elif row.error:
+            first = first or row
+            _refuse(row, skip_broken)
+    family, layout = choose_family(source, layouts)
+    if family is None:
+        raise MorphError(f"{source.name} starts with no row that can be read." + (f" {first}." if first else ""))
+    # Leave room for what later rows may bring: tool calls in any message, and any value in an extra column.
+    layout.rich = layout.conversational
+    layout.extras = {name: types if "string" in types else {"json"} for name, types in layout.extras.items()}
+    schema = Schema(layout)
+    arguments = {"source": source, "schema": schema, "family": family, "skip_broken": skip_broken}
+    return IterableDataset.from_generator(_rows, features=schema.features(), gen_kwargs=arguments)
+
+
+def _refuse(problem: Problem, skip_broken: bool) -> None:
+    if problem.kind != "broken":
+        raise MorphError(f"{problem}.")
+    if not skip_broken:
+        raise MorphError(f"{problem}. Fix the row, or set `skip_broken` to leave such rows out.")
+
+
+def _misfit(row: Row, schema: Schema, family: str) -> str | None:
+    if (found := family_of(row.fields)) != family:
+        return stray(found, family)
+    for name, value in row.fields.items():
+        held = name in schema.columns or (schema.joined and name in ("prompt", "completion"))
+        if (not held and value is not True) or (isinstance(value, list) and not schema.conversational):
+            return f"`{name}` does not fit the first {PEEK:,} rows, which set a stream's columns; turn streaming off"
+    return None
+
+
+def _rows(source: Source, schema: Schema, family: str, skip_broken: bool) -> Iterator[Fields]:
+    skipped, known = 0, set(schema.extras)
+    for file, line, row in source.rows():
+        if isinstance(row, Row) and (cause := _misfit(row, schema, family)):
+            row = Problem(source.files[file], line, "broken", cause, True)
+        if isinstance(row, Row):
+            for name in row.extras.keys() - known:
+                known.add(name)
+                logger.warning("%s, line %s: left out the late column %s", source.files[file], line, quote(name))
+            yield schema.store(row.fields, row.extras)
+        elif row.error:
+            _refuse(row, skip_broken)
+            skipped += 1
+            if skipped <= 10 or skipped % 1000 == 0:  # A stream may never be read to its end.
+                logger.warning("Skipped broken row number %d: %s", skipped, row)
+        else:
+            logger.warning("%s", row)
+    if skipped:
+        logger.warning("Skipped %d broken rows of %s in all.", skipped, source.name)
