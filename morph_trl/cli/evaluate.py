@@ -1,0 +1,116 @@
+"""`morph-trl eval`: generate and score, or compare two models."""
+
+import argparse
+import gc
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from morph_trl.cli.output import emit
+from morph_trl.cli.tables import add_model_flags, add_task_flags, show_evaluation, task_options
+from morph_trl.errors import MorphError
+from morph_trl.evaluation.completions import Decoding, first_rows
+from morph_trl.evaluation.files import check_output, is_first_process, json_lines, write_whole
+from morph_trl.evaluation.results import Evaluation, compare, conclusion
+from morph_trl.evaluation.running import evaluate
+from morph_trl.log import logger
+
+# Takes a model and its tokenizer.
+Evaluator = Callable[[Any, Any], Evaluation]
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="morph-trl eval",
+        description="Generate and score, with 95% intervals. With --task, the task grades. Without, the answers in "
+        "--data give held-out loss, exact match and chrF, beside those of the model that MODEL was trained from.",
+    )
+    parser.add_argument("model", metavar="MODEL", help="a folder or a Hub id")
+    parser.add_argument("second", metavar="MODEL2", nargs="?", help="also evaluate this, and give MODEL2 minus MODEL")
+    add_task_flags(parser, required=False)
+    parser.add_argument("--data", help="held-out rows, used whole: a file, a folder or a Hub id")
+    parser.add_argument("--output", metavar="FILE", help="write every row, with its completion and score, as JSONL")
+    add_model_flags(parser, samples=1)
+    own = parser.add_argument_group("with no --task")
+    own.add_argument("--split", help="the split of a Hub dataset (default: test)")
+    own.add_argument("--template", help="as in training (default: auto); 'none' keeps plain strings plain")
+    own.add_argument("--skip_base", action="store_true", help="do not evaluate the model that MODEL was trained from")
+    args = parser.parse_args(argv)
+    if is_first_process():
+        emit(lambda: _run(args), show_evaluation, args.json)
+    return 0
+
+
+def _run(args: argparse.Namespace) -> dict[str, Any]:
+    if args.task is None and args.data is None:
+        raise MorphError("Say what to evaluate on: --task NAME, --data FILE, or both.")
+    for flag in ("split", "template", "skip_base") if args.task else ("task_options",):
+        if getattr(args, flag):
+            raise MorphError(f"--{flag} has no effect {'with' if args.task else 'without'} --task. Leave it out.")
+    options = task_options(args.task_options, test_data=args.data)
+    names = [name for name in (args.model, args.second) if name]
+    if args.output:
+        check_output(args.output, [*names, options.get("data"), options.get("test_data")])
+    names, evaluator = _on_task(args, names, options) if args.task else _on_references(args, names)
+
+    *others, last = (_evaluate_one(name, evaluator, args) for name in names)
+    result, rows = {"model": names[-1], **last.to_json()}, last.rows
+    if others:
+        (first,) = others
+        difference = compare(first, last)
+        result["baseline"] = {"model": names[0], **first.to_json()}
+        result |= {"difference": difference, "conclusion": conclusion(difference, *names)}
+        kept = ("completion", "score", "finished", "metrics")
+        rows = [row | {"baseline": {key: old[key] for key in kept}} for old, row in zip(first.rows, rows, strict=True)]
+    if args.output:
+        write_whole(args.output, json_lines(rows))
+    return result
+
+
+def _on_task(args: argparse.Namespace, names: list[str], options: dict[str, Any]) -> tuple[list[str], Evaluator]:
+    from morph_trl.modeling.loading import load_tokenizer
+    from morph_trl.tasks import get_task
+
+    task = get_task(args.task, **options)
+    decoding = _decoding(task, args)
+    rows = first_rows(task.rows("test"), args.limit)
+    for name in names:
+        load_tokenizer(name, trust_remote_code=args.trust_remote_code)
+    return names, lambda model, tokenizer: evaluate(model, tokenizer, task, rows, **vars(decoding))
+
+
+def _on_references(args: argparse.Namespace, names: list[str]) -> tuple[list[str], Evaluator]:
+    from morph_trl.data.read import read_dataset
+    from morph_trl.evaluation.references import References
+    from morph_trl.modeling.loading import base_of, load_tokenizer
+
+    dataset = read_dataset(
+        args.data, split=args.split or ("train" if Path(args.data).expanduser().exists() else "test")
+    )
+    trained = load_tokenizer(names[-1], trust_remote_code=args.trust_remote_code)
+    references = References(dataset, trained, args.template or "auto", args.limit)
+    decoding = _decoding(references, args)
+    if len(names) == 1 and not args.skip_base:
+        if base := base_of(names[0]):
+            names = [base, *names]
+        else:
+            logger.info(f"{names[0]} names no model that it was trained from. To compare, give that model first.")
+    for name in names[:-1]:
+        load_tokenizer(name, trust_remote_code=args.trust_remote_code)
+    return names, lambda model, tokenizer: references.evaluate(model, tokenizer, decoding)
+
+
+def _decoding(task: Any, args: argparse.Namespace) -> Decoding:
+    return Decoding.of(task, args.samples, args.temperature, args.max_new_tokens, args.batch_size, args.seed)
+
+
+def _evaluate_one(name: str, evaluator: Evaluator, args: argparse.Namespace) -> Evaluation:
+    from morph_trl.modeling.loading import load_model
+
+    # A model's modules refer to each other, so the one before stays in memory until a collection.
+    gc.collect()
+    logger.info(f"Evaluating {name}")
+    loaded = load_model(
+        name, dtype=args.dtype, load_in_4bit=args.load_in_4bit, trust_remote_code=args.trust_remote_code
+    )
+    return evaluator(*loaded)

@@ -1,0 +1,39 @@
+"""`morph-trl score`: score completions that exist already."""
+
+import argparse
+from typing import Any
+
+from morph_trl.cli.output import emit
+from morph_trl.cli.tables import add_task_flags, show_evaluation, task_options
+from morph_trl.evaluation.files import check_output, is_first_process, json_lines, write_whole
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="morph-trl score",
+        description="Score a file of completions with a task's grader, with 95% intervals. Loads no model. "
+        "Rows with the same prompt are samples of it, and also give pass@k and the majority vote.",
+    )
+    parser.add_argument("file", metavar="FILE", help="rows with a completion and what the grader needs")
+    add_task_flags(parser, required=True)
+    parser.add_argument("--column", default="completion", help="the column to score (default: completion)")
+    parser.add_argument("--encoding", help="the file's encoding, if it is detected wrongly")
+    parser.add_argument("--output", metavar="FILE", help="write every row, with its score, as JSONL")
+    args = parser.parse_args(argv)
+    if is_first_process():
+        emit(lambda: _run(args), show_evaluation, args.json)
+    return 0
+
+
+def _run(args: argparse.Namespace) -> dict[str, Any]:
+    from morph_trl.evaluation.scoring import score_file
+    from morph_trl.tasks import get_task
+
+    if args.output:
+        check_output(args.output, [args.file])
+    evaluation = score_file(
+        args.file, get_task(args.task, **task_options(args.task_options)), args.column, args.encoding
+    )
+    if args.output:
+        write_whole(args.output, json_lines(evaluation.rows))
+    return evaluation.to_json()

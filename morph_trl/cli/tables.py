@@ -1,0 +1,72 @@
+"""What `eval`, `score` and `mine` share: flags for the task, and tables of metrics."""
+
+import argparse
+from typing import Any
+
+import yaml
+from rich.console import Console
+from rich.table import Table
+
+from morph_trl.errors import MorphError
+from morph_trl.evaluation.results import with_interval
+
+
+def add_task_flags(parser: argparse.ArgumentParser, required: bool) -> None:
+    parser.add_argument("--task", required=required, help="a bundled task's name, or module:name")
+    parser.add_argument("--task_options", metavar="MAPPING", help="the task's options in JSON or YAML, as '{k: 4}'")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def add_model_flags(parser: argparse.ArgumentParser, samples: int) -> None:
+    parser.add_argument("--limit", type=int, metavar="N", help="use only the first N prompts")
+    parser.add_argument("--samples", type=int, default=samples, help=f"completions a prompt (default: {samples})")
+    parser.add_argument("--temperature", type=float, help="default: 0 (greedy) for one sample, 1 for several")
+    parser.add_argument("--max_new_tokens", type=int, help="default: the task's")
+    parser.add_argument("--batch_size", type=int, default=64, help="completions drawn at once (default: 64)")
+    parser.add_argument("--seed", type=int, default=0, help="for sampling; the data's seed is a task option")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: by the device")
+    parser.add_argument("--load_in_4bit", action="store_true", default=None, help="load the base weights in NF4")
+    parser.add_argument("--trust_remote_code", action="store_true", help="run the code that the model comes with")
+
+
+def task_options(text: str | None, **flags: Any) -> dict[str, Any]:
+    """The mapping in `--task_options`, with the options that have a flag of their own."""
+    try:
+        options = {} if text is None else yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise MorphError(f"--task_options is neither JSON nor YAML: {error}") from error
+    if not isinstance(options, dict) or not all(isinstance(name, str) for name in options):
+        raise MorphError(f"--task_options must be a mapping such as '{{k: 4}}', not {text!r}.")
+    given = {name: value for name, value in flags.items() if value is not None}
+    if twice := given.keys() & options.keys():
+        raise MorphError(f"{twice.pop()} is set both by --data and in --task_options. Keep one.")
+    return options | given
+
+
+def show_evaluation(result: dict[str, Any]) -> None:
+    """Metrics with their intervals; beside a baseline's and the paired difference, if there is one."""
+    baseline = result.get("baseline")
+    table = Table("metric", box=None)
+    for heading in ["first", "second", "difference"] if baseline else ["value (95% interval)"]:
+        table.add_column(heading, overflow="fold")
+    for name, entry in result["metrics"].items():
+        cells = [with_interval(entry)]
+        if baseline:
+            before, difference = baseline["metrics"].get(name), result["difference"].get(name)
+            cells = [with_interval(before) if before else "", *cells]
+            cells.append(with_interval(difference, "+") if difference else "")
+        table.add_row(name, *cells)
+    if baseline:
+        print(f"first:  {baseline['model']} ({_counts(baseline)})\nsecond: {result['model']} ({_counts(result)})")
+    else:
+        print(_counts(result))
+    console = Console(markup=False, emoji=False, highlight=False)
+    # A pipe has no width to fit.
+    console.width = console.width if console.is_terminal else 200
+    console.print(table)
+    if baseline:
+        print(f"Ranges are 95% intervals.\n{result['conclusion']}")
+
+
+def _counts(result: dict[str, Any]) -> str:
+    return f"{result['n']:,} rows on {result['prompts']:,} prompts, {result['unjudged']:,} not judged"

@@ -1,0 +1,67 @@
+"""Run the evaluation of `morph-trl eval` whenever a trainer evaluates."""
+
+from typing import Any
+
+from transformers import TrainerCallback
+
+from morph_trl.errors import unknown
+from morph_trl.evaluation.completions import Decoding, first_rows
+from morph_trl.evaluation.running import evaluate
+from morph_trl.evaluation.references import References
+from morph_trl.evaluation.results import Evaluation
+
+
+class EvaluationCallback(TrainerCallback):
+    """Generate for `rows`, and add `eval_<metric>` to the trainer's metrics and its log.
+
+    With no task, completions are compared with the rows' own answers (`eval_exact_match`, `eval_chrf`), and
+    `template` defaults to the trainer's. With a task and no rows, its test split is used. Any of the metrics can
+    be the `metric_for_best_model`. The trainer's own, such as `eval_loss` and GRPO's `eval_reward`, keep their values.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        task: Any = None,
+        rows: Any = None,
+        *,
+        limit: int | None = None,
+        samples: int = 1,
+        temperature: float | None = None,
+        max_new_tokens: int | None = None,
+        batch_size: int = 64,
+        seed: int = 0,
+        template: str | None = None,
+    ) -> None:
+        self.trainer = trainer
+        template = template or getattr(trainer.args, "template", None)
+        self.last: Evaluation | None = None
+        if task is None:
+            self.task = References(rows, trainer.processing_class, template, limit)
+            self.rows = self.task.rows()
+        else:
+            self.task = task
+            self.rows = first_rows(task.rows("test") if rows is None else rows, limit)
+        self.decoding = Decoding.of(self.task, samples, temperature, max_new_tokens, batch_size, seed)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # Go first, so that callbacks which read the metrics, such as early stopping, find these among them.
+        handler = self.trainer.callback_handler
+        handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **kwargs: Any) -> None:
+        # Every process generates for every row. They then agree on the best checkpoint with no communication.
+        model, tokenizer = self.trainer.accelerator.unwrap_model(self.trainer.model), self.trainer.processing_class
+        if not isinstance(self.task, References):
+            self.last = evaluate(model, tokenizer, self.task, self.rows, **vars(self.decoding))
+        elif self.rows:  # plain text has no prompts, and the trainer gives its loss
+            self.last = self.task.evaluate(model, tokenizer, self.decoding, loss=False)
+        found = {f"eval_{name}": entry["value"] for name, entry in (self.last.metrics if self.last else {}).items()}
+        if added := {name: value for name, value in found.items() if name not in metrics}:
+            metrics.update(added)
+            self.trainer.log(added)
+        best = args.metric_for_best_model
+        wanted = best and f"eval_{best.removeprefix('eval_')}"
+        # With several evaluation sets this is called for each, and sees only that one's metrics.
+        if wanted and wanted not in metrics and not isinstance(self.trainer.eval_dataset, dict):
+            raise unknown("metric_for_best_model", wanted, [name for name in metrics if name.startswith("eval_")])

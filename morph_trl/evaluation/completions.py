@@ -1,0 +1,89 @@
+"""From prompts to completions as text, through the template that the model knows."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from morph_trl.data.templates import apply_template, encode_prompt, stop_token_ids
+from morph_trl.errors import MorphError
+from morph_trl.evaluation.measures import Row
+from morph_trl.log import logger
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How completions are drawn. Making one checks the settings, so do it before loading weights."""
+
+    samples: int
+    temperature: float
+    max_new_tokens: int
+    batch_size: int
+    seed: int
+
+    @classmethod
+    def of(
+        cls, task: Any, samples: int, temperature: float | None, max_new_tokens: int | None, batch_size: int, seed: int
+    ) -> "Decoding":
+        """With no temperature given, one sample is greedy and several follow the model's own distribution."""
+        temperature = float(samples > 1) if temperature is None else float(temperature)
+        max_new_tokens = task.max_new_tokens if max_new_tokens is None else max_new_tokens
+        return cls(samples, temperature, max_new_tokens, batch_size, seed)
+
+    def __post_init__(self) -> None:
+        for name in ("samples", "max_new_tokens", "batch_size"):
+            if getattr(self, name) < 1:
+                raise MorphError(f"{name} must be at least 1, not {getattr(self, name)}.")
+        if not 0 <= self.temperature < float("inf"):
+            raise MorphError(f"temperature must be 0 (greedy) or a positive number, not {self.temperature}.")
+        if not 0 <= self.seed < 2**32:
+            raise MorphError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
+        if self.samples > 1 and self.temperature == 0:
+            raise MorphError(f"At temperature 0 all {self.samples} samples would be the same. Raise the temperature.")
+
+
+def first_rows(rows: Any, limit: int | None) -> list[Row]:
+    """The first `limit` rows of a dataset, or all of them."""
+    if limit is not None and limit < 1:
+        raise MorphError(f"limit must be at least 1, not {limit}.")
+    if not len(rows):
+        raise MorphError("There are no rows to generate for. Check the data.")
+    if limit is not None and limit < len(rows):
+        logger.info(f"Using the first {limit:,} of {len(rows):,} rows.")
+        return [rows[index] for index in range(limit)]
+    return list(rows)
+
+
+def with_template(tokenizer: Any, name: str | None) -> Any:
+    """The tokenizer if it has a chat template; else a copy with the template `name`."""
+    if tokenizer.chat_template:
+        return tokenizer
+    copy = deepcopy(tokenizer)
+    if apply_template(copy, name, conversational=True):
+        logger.info("The model has no chat template and no chat tokens, so prompts use 'User:' and 'Assistant:'.")
+        copy = deepcopy(tokenizer)
+        apply_template(copy, "user_assistant", conversational=True)
+    return copy
+
+
+def complete(
+    model: Any, tokenizer: Any, rows: list[Row], decoding: Decoding, progress: str | None = None
+) -> tuple[list[str], list[bool]]:
+    """The samples of each row's prompt, one after another, and whether the model ended each by itself."""
+    import torch
+
+    from morph_trl.compute.sampler import Sampling, generate
+
+    stops = stop_token_ids(tokenizer)
+    prompts = [encode_prompt(tokenizer, row["prompt"], row.get("tools")) for row in rows]
+    sampling = Sampling(decoding.max_new_tokens, stops, temperature=decoding.temperature)
+    # Training may be under way, and must draw the same random numbers with or without an evaluation.
+    with torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []):
+        torch.manual_seed(decoding.seed)
+        repeated = [ids for ids in prompts for _ in range(decoding.samples)]
+        drawn = generate(model, repeated, sampling, batch_size=decoding.batch_size, progress=progress)
+    finished = [bool(ids) and ids[-1] in stops for ids in drawn]
+    texts = [
+        tokenizer.decode(ids[:-1] if ended else ids, skip_special_tokens=True).strip()
+        for ids, ended in zip(drawn, finished, strict=True)
+    ]
+    return texts, finished

@@ -1,0 +1,48 @@
+"""Writing results: whole or not at all, and from the first process only."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from morph_trl.errors import MorphError
+
+
+def is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def json_lines(rows: Iterable[dict[str, Any]]) -> bytes:
+    # `default` is for the dates and decimals that a source's other columns may hold.
+    text = "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+    return text.encode("utf-8", "backslashreplace")
+
+
+def check_output(path: str | Path, inputs: Iterable[Any] = ()) -> None:
+    """Fail now, rather than after the work, if `path` cannot be written or would replace one of `inputs`."""
+    target = Path(path).resolve()
+    if target.exists() and not target.is_file():
+        raise MorphError(f"The output {path} is not a regular file. Give a file name, such as rows.jsonl.")
+    for source in (Path(source).expanduser().resolve() for source in inputs if isinstance(source, str | Path)):
+        if target == source:
+            raise MorphError(f"The output {path} is also an input. Choose another name.")
+        if source in target.parents and target.exists():
+            raise MorphError(f"The output {path} would replace a file in the input {source}. Choose another name.")
+    folder = next(parent for parent in target.parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise MorphError(f"Cannot write {path}: {folder} is not a writable folder. Choose another place.")
+
+
+def write_whole(path: str | Path, content: bytes) -> None:
+    """Replace `path` in one step, so that an interruption leaves the old file or the new one."""
+    if not is_first_process():
+        return
+    target = Path(path).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    try:
+        draft.write_bytes(content)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,79 @@
+"""95% intervals in which the prompt, not the completion, is the independent unit.
+
+A metric is a function of sums over rows: a mean, a loss per token, a corpus chrF. The jackknife turns it into one
+pseudo-value per prompt, and their spread gives the interval. For a mean with one row per prompt, the pseudo-values
+are the rows' values.
+"""
+
+from collections.abc import Callable
+from math import comb, sqrt
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtri, stdtrit
+
+Z = float(ndtri(0.975))
+Statistic = Callable[[np.ndarray], float]
+
+
+def ratio(sums: np.ndarray) -> float:
+    return float(sums[0] / sums[1])
+
+
+def jackknife(parts: np.ndarray, statistic: Statistic) -> tuple[float, np.ndarray]:
+    """The statistic of the column sums of `parts` [prompts, terms], and its pseudo-values [prompts]."""
+    n, total = len(parts), parts.sum(0)
+    value = statistic(total)
+    if n == 1:
+        return value, np.array([value])
+    return value, n * value - (n - 1) * np.array([statistic(total - part) for part in parts])
+
+
+def interval(value: float, pseudo: np.ndarray, top: float | None) -> dict[str, Any]:
+    """Wilson's interval for a metric that lies between 0 and `top`; Student's for one with no bounds."""
+    n = len(pseudo)
+    if top is None:
+        return _student(value, pseudo)
+    p = min(max(value / top, 0.0), 1.0)
+    # Values between the bounds vary less than coin flips, so each counts as more than one trial. Two imagined
+    # flips keep a few prompts that happen to agree from looking certain. Right-or-wrong values give trials = n.
+    flip = p * (1 - p)
+    trials = flip * n * (n + 2) / (n * np.var(pseudo / top) + 2 * flip) if flip > 1e-12 else n
+    centre = (p + Z**2 / (2 * trials)) / (1 + Z**2 / trials)
+    half = Z * sqrt(flip / trials + Z**2 / (4 * trials**2)) / (1 + Z**2 / trials)
+    return _around(value, max(centre - half, 0.0) * top, min(centre + half, 1.0) * top)
+
+
+def paired_interval(value: float, differences: np.ndarray, top: float | None) -> dict[str, Any]:
+    """The interval of a difference between two models on the same prompts.
+
+    For a bounded metric, one imagined win and one imagined loss, as large as the largest seen, join the prompts.
+    Without them, two wins and no loss would pass for certainty.
+    """
+    n = len(differences)
+    if top is None:
+        return _student(value, differences)
+    if n == 1:
+        return _around(value, -top, top)
+    largest = np.abs(differences).max()
+    step = largest if largest > 1e-9 else top
+    padded = np.append(differences - differences.mean() + value, [step, -step])
+    half = stdtrit(n - 1, 0.975) * padded.std() / sqrt(n + 2)
+    return _around(value, max(padded.mean() - half, -top), min(padded.mean() + half, top))
+
+
+def pass_at(k: int, samples: int, correct: int) -> float:
+    """The chance that k of a prompt's samples, drawn without replacement, include a correct one."""
+    return 1 - comb(samples - correct, k) / comb(samples, k)
+
+
+def _student(value: float, pseudo: np.ndarray) -> dict[str, Any]:
+    n = len(pseudo)
+    if n == 1:
+        return {"value": value, "low": None, "high": None}
+    half = stdtrit(n - 1, 0.975) * pseudo.std(ddof=1) / sqrt(n)
+    return _around(value, value - half, value + half)
+
+
+def _around(value: float, low: float, high: float) -> dict[str, Any]:
+    return {"value": float(value), "low": float(min(low, value)), "high": float(max(high, value))}

@@ -1,0 +1,167 @@
+"""Sample a task's training prompts, grade the samples, and write preference pairs or SFT rows."""
+
+from collections import Counter
+from dataclasses import asdict, replace
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from morph_trl.errors import MorphError, unknown
+from morph_trl.evaluation.completions import Decoding, first_rows, with_template
+from morph_trl.evaluation.running import generate_and_grade
+from morph_trl.evaluation.files import is_first_process, json_lines
+from morph_trl.evaluation.journal import Journal
+from morph_trl.evaluation.measures import Row
+from morph_trl.log import logger
+
+COUNTS = {
+    "prompts": "prompts sampled",
+    "samples": "completions drawn",
+    "written": "rows written",
+    "unjudged": "completions left out: the grader could not judge them",
+    "empty": "completions left out: empty",
+    "unfinished": "completions cut off by max_new_tokens",
+    "unfinished_kept": "cut-off completions written as good answers",
+    "duplicates": "correct completions left out: the same as another",
+    "no_candidate": "prompts with no row: no completion could be the good answer",
+    "small_gap": "prompts with no pair: best and worst score too alike",
+}
+
+
+class Miner:
+    """Making one checks the settings, the data and the output, with no model; `run` does the work."""
+
+    def __init__(
+        self,
+        task: Any,
+        output: str | Path,
+        *,
+        model_id: str,
+        samples: int = 8,
+        limit: int | None = None,
+        min_gap: float = 0.0,
+        format: str = "dpo",
+        temperature: float | None = None,
+        max_new_tokens: int | None = None,
+        batch_size: int = 64,
+        seed: int = 0,
+        keep_unfinished: bool = False,
+    ) -> None:
+        if format not in ("dpo", "sft"):
+            raise unknown("format", format, ("dpo", "sft"))
+        if format == "dpo" and samples < 2:
+            raise MorphError(f"A pair needs at least 2 samples of a prompt, not {samples}.")
+        if not min_gap >= 0:
+            raise MorphError(f"min_gap must be 0 or more, not {min_gap}.")
+        if format == "sft" and min_gap:
+            raise MorphError("min_gap is for pairs; the sft format keeps every correct completion. Leave it out.")
+        self.task, self.format, self.min_gap, self.keep_unfinished = task, format, min_gap, keep_unfinished
+        self.decoding = Decoding.of(task, samples, temperature, max_new_tokens, batch_size, seed)
+        rows = first_rows(task.rows("train"), limit)
+        size = max(1, batch_size // samples)
+        self.batches = [rows[start : start + size] for start in range(0, len(rows), size)]
+        settings = {
+            "model": model_id,
+            "task": task.name,
+            "task_options": _grading_options(task),
+            "prompts": len(rows),
+            "data": sha256(json_lines(rows)).hexdigest()[:16],
+            "format": format,
+            "min_gap": min_gap,
+            "keep_unfinished": keep_unfinished,
+        }
+        self.journal = Journal(output, settings | asdict(self.decoding))
+
+    @property
+    def complete(self) -> bool:
+        return len(self.journal.batches) == len(self.batches)
+
+    def run(self, model: Any, tokenizer: Any) -> dict[str, int]:
+        """Mine the batches that are left, and return the counts of the whole output. If none is, no model is used."""
+        done = len(self.journal.batches)
+        if done:
+            logger.info(f"{self.journal.counts['prompts']:,} prompts are mined already; continuing after them.")
+        if not self.complete:
+            tokenizer = with_template(tokenizer, self.task.template)
+        self.journal.open()
+        total = len(self.batches)
+        for index in tqdm(range(done, total), "Mining", total, initial=done, unit="batch", disable=None):
+            self.journal.add(*self._mine_batch(model, tokenizer, index))
+        counts = {name: self.journal.counts[name] for name in COUNTS}
+        if counts["unfinished_kept"]:
+            logger.warning(f"{counts['unfinished_kept']:,} rows teach a cut-off completion as a finished answer.")
+        if not counts["written"]:
+            reasons = "; ".join(f"{count:,} {COUNTS[name]}" for name, count in counts.items() if count)
+            logger.warning(f"No row was written ({reasons}). Try more samples or a larger max_new_tokens.")
+        return counts
+
+    def _mine_batch(self, model: Any, tokenizer: Any, index: int) -> tuple[list[Row], Counter[str]]:
+        # A batch has a seed of its own, so its samples do not depend on where the run began.
+        seed = int(np.random.SeedSequence([self.decoding.seed, index]).generate_state(1)[0])
+        prompts, n = self.batches[index], self.decoding.samples
+        graded = generate_and_grade(model, tokenizer, self.task, prompts, replace(self.decoding, seed=seed))
+        rows, counts = [], Counter(prompts=len(prompts), samples=len(graded))
+        for start in range(0, len(graded), n):
+            rows += self._select(graded[start : start + n], counts)
+        counts["written"] = len(rows)
+        return rows, counts
+
+    def _select(self, samples: list[Row], counts: Counter[str]) -> list[Row]:
+        """The training rows that one prompt's samples give. What is left out is added to `counts`."""
+        judged = [sample for sample in samples if sample["score" if self.format == "dpo" else "solved"] is not None]
+        usable = [sample for sample in judged if sample["completion"]]
+        counts["unjudged"] += len(samples) - len(judged)
+        counts["empty"] += len(judged) - len(usable)
+        counts["unfinished"] += sum(not sample["finished"] for sample in samples)
+        # Training closes an answer with the end token, so a cut-off one would teach stopping mid-sentence.
+        good = [sample for sample in usable if sample["finished"] or self.keep_unfinished]
+        if self.format == "sft":
+            good = [sample for sample in good if sample["solved"]]
+        if not good:
+            counts["no_candidate"] += 1
+            return []
+        if self.format == "sft":
+            distinct = list({sample["completion"]: sample for sample in good}.values())
+            counts["duplicates"] += len(good) - len(distinct)
+            counts["unfinished_kept"] += sum(not sample["finished"] for sample in distinct)
+            return [_training_row(completion=sample) for sample in distinct]
+        best = max(good, key=lambda sample: (sample["score"], sample["finished"]))
+        others = [sample for sample in usable if sample["completion"] != best["completion"]]
+        worst = min(others, key=lambda sample: sample["score"], default=best)
+        # Rounded, so that 1.2 - 1.0 meets a minimum of 0.2.
+        gap = round(best["score"] - worst["score"], 9)
+        if gap <= 0 or gap < self.min_gap:
+            counts["small_gap"] += 1
+            return []
+        counts["unfinished_kept"] += not best["finished"]
+        scores = {"score_chosen": best["score"], "score_rejected": worst["score"]}
+        return [_training_row(chosen=best, rejected=worst) | scores]
+
+
+def mine(model: Any, tokenizer: Any, task: Any, output: str | Path, **settings: Any) -> dict[str, int]:
+    """Mine into `output`, or continue doing so. `settings` are `Miner`'s; `model_id` must change when the weights do.
+
+    Of several processes only the first mines. The others return `{}` at once, and must wait before reading `output`.
+    """
+    return Miner(task, output, **settings).run(model, tokenizer) if is_first_process() else {}
+
+
+def _training_row(**answers: Row) -> Row:
+    source = next(iter(answers.values()))
+    row = {name: source[name] for name in ("prompt", "tools") if name in source}
+    for name, sample in answers.items():
+        text = sample["completion"]
+        row[name] = text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
+    return row
+
+
+def _grading_options(task: Any) -> dict[str, Any]:
+    """The task's plain settings, such as the version of its reward. Its data is compared by content instead."""
+    return {
+        name: value
+        for name, value in sorted(vars(task).items())
+        if isinstance(value, str | int | float) and name not in ("data", "test_data") and not name.startswith("_")
+    }

@@ -1,0 +1,154 @@
+"""Evaluation with no task: held-out loss on a user's own rows, and exact match and chrF against their answers."""
+
+from collections import Counter
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import asdict
+from typing import Any
+
+from sacrebleu.metrics import CHRF
+
+from morph_trl.data.chat import as_messages
+from morph_trl.data.examples import Encoder, Settings
+from morph_trl.data.masks import IGNORE
+from morph_trl.data.summary import PHRASES
+from morph_trl.data.templates import TEMPLATES, apply_template, is_named, wraps
+from morph_trl.errors import MorphError
+from morph_trl.evaluation.completions import Decoding, first_rows, with_template
+from morph_trl.evaluation.measures import Row
+from morph_trl.evaluation.results import Evaluation
+from morph_trl.evaluation.running import generate_and_grade
+from morph_trl.log import logger
+from morph_trl.rewards.completions import text_of
+from morph_trl.tasks.base import Task
+
+MOST_NEW_TOKENS = 1024
+
+
+class References(Task):
+    """A dataset's own answers as the grader. `tokenizer` is the trained model's, and `template` as in training."""
+
+    name = "references"
+
+    def __init__(self, dataset: Any, tokenizer: Any, template: str | None = None, limit: int | None = None) -> None:
+        if dataset is None:
+            raise MorphError("Evaluation needs a task, or held-out rows with answers.")
+        rows = first_rows(dataset, limit)
+        good = [row for row in rows if row.get("label") is not False]
+        if not good:
+            raise MorphError("Every row's answer is labelled as bad, so there is nothing to compare with.")
+        if len(good) < len(rows):
+            logger.info(f"Left out of the evaluation: {len(rows) - len(good):,} rows whose answer is labelled as bad.")
+        self.trained, self.named = tokenizer, template if is_named(template) else None
+        if self.named and apply_template(deepcopy(tokenizer), self.named, conversational=True):
+            raise MorphError(
+                f"The model lacks the tokens of the template {template!r}. Give the one it was trained with."
+            )
+        wrap = wraps(good, tokenizer, template)
+        self.examples = [_example(row, wrap) for row in good]
+        self.questions = [_question(example) for example in self.examples]
+        answers = [question["reference"] for question in self.questions if question]
+        longest = max(map(len, tokenizer(answers)["input_ids"])) if answers else 0
+        self.max_new_tokens = min(longest * 3 // 2 + 8, MOST_NEW_TOKENS)
+
+    def rows(self, split: str = "test") -> Any:
+        return [question for question in self.questions if question]
+
+    def reward(self, completions: Sequence[Any], **columns: Any) -> list[float | None]:
+        chrf = CHRF()
+        pairs = zip(completions, columns["reference"], strict=True)
+        return [chrf.sentence_score(completion, [reference]).score for completion, reference in pairs]
+
+    def metrics(self, completions: Sequence[Any], **columns: Any) -> dict[str, list[float | None]]:
+        matches: list[float | None] = [float(match or 0) for match in self.correct(completions, **columns)]
+        return {"chrf": self.reward(completions, **columns), "exact_match": matches}
+
+    def correct(self, completions: Sequence[Any], **columns: Any) -> list[bool | None]:
+        pairs = zip(completions, columns["reference"], strict=True)
+        return [completion.split() == reference.split() for completion, reference in pairs]
+
+    def vote(self, completions: Sequence[Any]) -> list[str | None]:
+        return [" ".join(completion.split()) or None for completion in completions]
+
+    def prompted(self, tokenizer: Any) -> Any:
+        """`tokenizer`, or a copy of it with a template for these rows."""
+        if self.named in TEMPLATES and not apply_template(copy := deepcopy(tokenizer), self.named, True):
+            return copy
+        has_turns = any("messages" in example or isinstance(example.get("prompt"), list) for example in self.examples)
+        if tokenizer.chat_template or not has_turns:
+            return tokenizer
+        if self.trained.chat_template and tokenizer.get_vocab() == self.trained.get_vocab():
+            # A base model sees the very prompts that the model trained from it does.
+            copy = deepcopy(tokenizer)
+            copy.chat_template = self.trained.chat_template
+            return copy
+        return with_template(tokenizer, None)
+
+    def evaluate(self, model: Any, tokenizer: Any, decoding: Decoding, loss: bool = True) -> Evaluation:
+        tokenizer = self.prompted(tokenizer)
+        asked = [index for index, question in enumerate(self.questions) if question]
+        if asked and (unasked := len(self.examples) - len(asked)):
+            logger.warning(f"{unasked:,} rows have no answer in text to compare with; they count only in the loss.")
+        losses = self._losses(model, tokenizer) if loss else {}
+        rows = generate_and_grade(model, tokenizer, self, self.rows(), decoding, "Evaluating") if asked else []
+        for row in rows:
+            row["prompt_id"] = asked[row["prompt_id"]]
+            del row["metrics"]["reward"]
+        for index, example in enumerate(self.examples):
+            if self.questions[index] is None:
+                prompt = example.get("text") or example.get("messages") or example.get("prompt")
+                row = {"prompt": prompt, "prompt_id": index, "completion": "", "score": None, "finished": None}
+                rows.append(row | {"metrics": dict.fromkeys(["chrf", "exact_match"] if asked else [])})
+        for row in rows if loss else []:
+            row["metrics"]["loss"], row["loss_tokens"] = losses.get(row["prompt_id"], (None, 0))
+        return Evaluation(sorted(rows, key=lambda row: row["prompt_id"]), asdict(decoding) if asked else {})
+
+    def _losses(self, model: Any, tokenizer: Any) -> dict[int, tuple[float, int]]:
+        """By row: the mean loss over the tokens that SFT would train, and their number."""
+        from morph_trl.compute.scoring import sequence_log_probs
+
+        form = next((name for name in ("text", "messages") if name in self.examples[0]), "prompt_completion")
+        context = getattr(model.config, "max_position_embeddings", None)
+        encoded = Encoder(tokenizer, form, Settings(max_length=context), wrap=False)(self.examples)
+        for kind, count in Counter(e.left_out or "cut" for e in encoded if e.left_out or "cut" in e.notes).items():
+            fate = "counted as far as they fit" if kind == "cut" else "left out"
+            logger.warning(f"In the loss, {fate}: {count:,} rows {PHRASES[kind]} (the model's context: {context}).")
+        kept = {index: example.ids for index, example in enumerate(encoded) if not example.left_out}
+        sizes = [sum(label != IGNORE for label in ids["labels"][1:]) for ids in kept.values()]
+        sums = sequence_log_probs(model, list(kept.values()))
+        if not all(abs(total) < float("inf") for total in sums):
+            raise MorphError("The model's loss is not finite: it has diverged, or overflows. Try dtype float32.")
+        return {index: (-total / size, size) for index, total, size in zip(kept, sums, sizes, strict=True) if size}
+
+
+def _example(row: Row, wrap: bool) -> Row:
+    """The row as SFT takes it. Of a preference pair, the chosen side."""
+    tools = {"tools": row["tools"]} if row.get("tools") else {}
+    answer = next((column for column in ("completion", "chosen") if column in row), None)
+    if answer and "prompt" in row:
+        prompt, completion = row["prompt"], row[answer]
+        if wrap or not isinstance(prompt, str) or not isinstance(completion, str):
+            prompt, completion = as_messages(prompt or "", "user"), as_messages(completion or "", "assistant")
+        return {"prompt": prompt, "completion": completion, **tools}
+    for column in ("messages", "text", "chosen"):
+        if column in row:
+            return {"messages": row[column], **tools} if isinstance(row[column], list) else {"text": row[column]}
+    raise MorphError(f"With no task the rows must hold answers, but the columns are: {', '.join(row)}. Name a task.")
+
+
+def _question(example: Row) -> Row | None:
+    """The example's last answer in text, as `reference`, and all before it as `prompt`; None if it has none."""
+    if "text" in example:
+        return None
+    if isinstance(example.get("prompt"), str):
+        reference = example["completion"].strip()
+        return {"prompt": example["prompt"], "reference": reference} if reference and example["prompt"] else None
+    before = example.get("prompt", [])
+    turns = [*before, *as_messages(example.get("messages") or example.get("completion") or [], "assistant")]
+    for place in reversed(range(max(len(before), 1), len(turns))):
+        turn = turns[place]
+        if turn["role"] == "assistant" and not turn.get("tool_calls") and (reference := text_of([turn]).strip()):
+            return {"prompt": turns[:place], "reference": reference} | {
+                k: example[k] for k in ("tools",) if k in example
+            }
+    return None

@@ -1,0 +1,118 @@
+"""An evaluation's rows and metrics, and the paired comparison of two evaluations."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from morph_trl.errors import MorphError
+from morph_trl.evaluation.files import json_lines, write_whole
+from morph_trl.evaluation.intervals import interval, paired_interval
+from morph_trl.evaluation.measures import Row, measures
+
+VERSION = 1
+
+
+@dataclass
+class Evaluation:
+    """Graded completions. A row has `prompt_id`, `prompt`, `completion`, `score`, `finished` and `metrics`."""
+
+    rows: list[Row] = field(repr=False)
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def n(self) -> int:
+        return len(self.rows)
+
+    @property
+    def prompts(self) -> int:
+        return len({row["prompt_id"] for row in self.rows})
+
+    @property
+    def unjudged(self) -> int:
+        """Rows that lack the headline metric. They count neither for nor against the model."""
+        return sum(next(iter(row["metrics"].values()), None) is None for row in self.rows)
+
+    @cached_property
+    def metrics(self) -> dict[str, dict[str, Any]]:
+        """`{name: {"value", "low", "high"}}`, the task's headline first."""
+        return {
+            name: interval(*measure.over(measure.parts), measure.top) for name, measure in measures(self.rows).items()
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        """Everything but the rows."""
+        counts = {"n": self.n, "prompts": self.prompts, "unjudged": self.unjudged}
+        return counts | {"metrics": self.metrics, "settings": self.settings}
+
+    def save(self, path: str | Path) -> None:
+        """Write the metrics and every row as one JSON object."""
+        write_whole(path, json_lines([{"version": VERSION, **self.to_json(), "rows": self.rows}]))
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Evaluation":
+        try:
+            saved = json.loads(Path(path).read_bytes())
+            version, rows, settings = saved["version"], saved["rows"], saved["settings"]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise MorphError(f"{path} is not a saved evaluation ({error!r}). Evaluate again.") from error
+        if version != VERSION:
+            raise MorphError(f"{path} has format version {version}, not {VERSION}. Upgrade, or evaluate again.")
+        return cls(rows, settings)
+
+
+def compare(before: Evaluation, after: Evaluation) -> dict[str, dict[str, Any]]:
+    """After minus before for each metric that both have, on the prompts that both were judged on.
+
+    An entry holds `value`, `low`, `high`, `prompts`, `direction` ("higher", "lower" or "unclear") and `verdict`.
+    """
+    first, second = ({row["prompt_id"]: row["prompt"] for row in side.rows} for side in (before, after))
+    if any(first[index] != second[index] for index in first.keys() & second.keys()):
+        raise MorphError("The two evaluations have different prompts. Run both on the same data with the same seed.")
+    old, new = measures(before.rows), measures(after.rows)
+    differences = {}
+    for name in (name for name in new if name in old):
+        shared = sorted(old[name].parts.keys() & new[name].parts.keys())
+        if not shared:
+            continue
+        (was, was_pseudo), (now, now_pseudo) = old[name].over(shared), new[name].over(shared)
+        top = old[name].top if old[name].top == new[name].top else None
+        entry = paired_interval(now - was, now_pseudo - was_pseudo, top) | {"prompts": len(shared)}
+        same = all((old[name].parts[index] == new[name].parts[index]).all() for index in shared)
+        entry["direction"] = _direction(entry)
+        differences[name] = entry | {"verdict": "the same on every prompt" if same else _verdict(entry)}
+    return differences
+
+
+def conclusion(differences: dict[str, dict[str, Any]], before: str, after: str) -> str:
+    """One sentence on the headline metric of a comparison, naming the two models."""
+    if not differences:
+        return f"{before} and {after} have no judged prompt in common."
+    name, entry = next(iter(differences.items()))
+    evidence = f"{name} is {entry['verdict']}; paired on {entry['prompts']:,} prompts"
+    if entry["direction"] == "unclear":
+        return f"No clear difference between {after} and {before}: {evidence}."
+    better = (entry["direction"] == "higher") != (name == "loss")
+    return f"{after} is {'better' if better else 'worse'} than {before}: {evidence}."
+
+
+def with_interval(entry: dict[str, Any], sign: str = "") -> str:
+    """`0.410 (0.368 to 0.454)`; `sign="+"` is for differences."""
+    value, low, high = (entry[key] for key in ("value", "low", "high"))
+    return f"{value:{sign}.3f}" + ("" if low is None else f" ({low:{sign}.3f} to {high:{sign}.3f})")
+
+
+def _direction(entry: dict[str, Any]) -> str:
+    if entry["low"] is None or entry["low"] <= 0 <= entry["high"]:
+        return "unclear"
+    return "higher" if entry["low"] > 0 else "lower"
+
+
+def _verdict(entry: dict[str, Any]) -> str:
+    value = entry["value"]
+    change = f"{'higher' if value > 0 else 'lower'} by {abs(value):.3f}" if value else "the same on average"
+    if entry["low"] is None:
+        return f"{change}, but one prompt cannot tell that from noise"
+    noise = "which could be noise" if entry["direction"] == "unclear" else "which is more than noise"
+    return f"{change} (95% interval {entry['low']:+.3f} to {entry['high']:+.3f}), {noise}"
