@@ -199,6 +199,7 @@ class Ending:
     stop: str  # the token at which generation must stop
     trailer: str | None  # what follows that token at the very end; None if the template leaves the last turn open
     history_stop: str  # the token that closes a turn when another follows
+    stops: tuple[str, ...]  # those of the two that never occur inside a turn
     tokens: tuple[str, ...]  # the tokenizer's added tokens, which text must not be split inside
 
 
@@ -211,7 +212,7 @@ def ending(tokenizer: PreTrainedTokenizerBase) -> Ending:
         return min(found, key=lambda token: (text.index(token), -len(token)), default=None)
 
     turns = [_USER, {"role": "assistant", "content": MARK}]
-    _, shown, tail = render(tokenizer, turns).partition(MARK)
+    head, shown, tail = render(tokenizer, turns).partition(MARK)
     if not shown:
         raise MorphError("The chat template does not show an assistant's text. Choose another with `template`.")
     between = ""
@@ -221,4 +222,8 @@ def ending(tokenizer: PreTrainedTokenizerBase) -> Ending:
     stop = closing or first_token(between) or tokenizer.eos_token
     if stop is None:
         raise MorphError("No token ends a turn, so the model could never stop. Set `tokenizer.eos_token`.")
-    return Ending(stop, tail.partition(stop)[2] if closing else None, first_token(between) or stop, tokens)
+    history_stop = first_token(between) or stop
+    # OLMo closes earlier turns with a second token. So does gpt-oss, but that one also closes its reasoning.
+    reasoned = render(tokenizer, [_USER, turns[1] | {"thinking": "So"}]).partition(MARK)[0]
+    stops = (stop,) if reasoned.count(history_stop) > head.count(history_stop) else (stop, history_stop)
+    return Ending(stop, tail.partition(stop)[2] if closing else None, history_stop, stops, tokens)

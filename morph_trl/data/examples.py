@@ -45,6 +45,12 @@ class Settings:
         if self.max_length is not None and self.max_length < 1:
             raise MorphError(f"max_length must be positive, but is {self.max_length}.")
 
+    @property
+    def window(self) -> slice:
+        """The part of a sequence that `max_length` keeps."""
+        limit = self.max_length
+        return slice(-limit, None) if limit and self.truncation_mode == "keep_end" else slice(limit)
+
 
 @dataclass
 class Example:
@@ -240,10 +246,6 @@ class Encoder:
 
     # Tokens to examples
 
-    def _window(self) -> slice:
-        limit = self.settings.max_length
-        return slice(-limit, None) if limit and self.settings.truncation_mode == "keep_end" else slice(limit)
-
     def _finish(self, example: Example, ids: list[int], labels: list[int]) -> None:
         if self.settings.completion_only_loss is False and self.form != "tokens":
             labels = ids
@@ -253,7 +255,7 @@ class Encoder:
             return example.leave_out("empty", "no token is trained")
         example.length = len(ids)
         needed = len(ids) - next(back for back, label in enumerate(reversed(labels)) if label != IGNORE)
-        ids, labels = ids[self._window()], labels[self._window()]
+        ids, labels = ids[self.settings.window], labels[self.settings.window]
         example.tokens, example.trained = len(ids), len(labels[1:]) - labels[1:].count(IGNORE)
         size = f"{example.length} tokens against a max_length of {self.settings.max_length}"
         if not example.trained:
@@ -274,7 +276,7 @@ class Encoder:
         if chosen == rejected:
             return example.leave_out("equal", "the chosen and rejected answers have the same tokens")
         # TRL's collator makes the cut. Here it is only foreseen.
-        seen = [ids[self._window()] for ids in (chosen, rejected)]
+        seen = [ids[self.settings.window] for ids in (chosen, rejected)]
         if seen[0] == seen[1] or len(seen[0]) < 2:
             return example.leave_out("cut_off", f"all that tells the answers apart is cut off: {size}")
         if example.length > max(map(len, seen)):
@@ -282,7 +284,7 @@ class Encoder:
             example.notes["cut"] = f"the {side} is cut off: {size}"
         example.tokens = sum(map(len, seen))
         for ids in (chosen, rejected):
-            example.trained += sum(([False] * start + [True] * (len(ids) - start))[self._window()][1:])
+            example.trained += sum(([False] * start + [True] * (len(ids) - start))[self.settings.window][1:])
         example.ids = {"prompt_ids": chosen[:start], "chosen_ids": chosen[start:], "rejected_ids": rejected[start:]}
 
 

@@ -79,7 +79,10 @@ def mark_chat(tokenizer: PreTrainedTokenizerBase, chat: Chat, ending: Ending, op
         if text.startswith(turn):
             end = len(turn)
         elif ending.trailer is None and text.startswith(bare := turn.removesuffix(ending.stop)):
-            end = len(bare)
+            # Such a template ends a turn by opening the next, with a token that depends on who speaks.
+            end = len(bare) + max(
+                (len(token) for token in ending.tokens if text.startswith(token, len(bare))), default=0
+            )
         else:  # the template writes a turn differently once others follow it, as Qwen3's does
             end = _last_stop(text, start, text_start(index + 1), turn, ending)
         start = max(start, marked.spans[-1][1] if marked.spans else 0)

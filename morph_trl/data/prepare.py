@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import datasets
-import numpy as np
 from datasets import Dataset, Features, IterableDataset, List, Value
 
+from morph_trl.data.accounts import NUMBERS, STREAM_SAMPLE, Tally, account, eval_questions
 from morph_trl.data.examples import OUTPUTS, Encoder, Row, Settings, digest, form_of, question_digest
-from morph_trl.data.problems import Problem
-from morph_trl.data.summary import LISTED, PHRASES, Locate, Summary
+from morph_trl.data.summary import Locate, Summary
 from morph_trl.data.templates import (
     apply_template,
     as_conversations,
@@ -25,7 +23,6 @@ from morph_trl.data.templates import (
     wraps,
 )
 from morph_trl.errors import MorphError
-from morph_trl.log import logger
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -33,12 +30,8 @@ if TYPE_CHECKING:
 __all__ = ["Settings", "Summary", "prepare", "survey"]
 
 BATCH = 256
-STREAM_SAMPLE = 1000
-# A pair's length is a shortcut that DPO will learn when it tells the sides apart this often, in this many pairs.
-LONGER_SHARE, LONGER_PAIRS = 0.9, 10
 # Columns that TRL's collators read beside the tokens.
 CARRIED = {"tokens": ("seq_lengths",), "preference": ("ref_chosen_logps", "ref_rejected_logps")}
-_NUMBERS = ("length", "tokens", "trained", "row_digest", "question_digest", "longer")
 
 
 def prepare(
@@ -82,7 +75,7 @@ def survey(
     rows = first_rows(dataset, STREAM_SAMPLE) if streamed else first_rows(dataset)
     if not rows:
         raise MorphError("The dataset has no rows.")
-    encoder, summary = _plan(rows, tokenizer, method, settings)
+    encoder, summary = plan(rows, tokenizer, method, settings)
     outputs = OUTPUTS[method]
     carried = [column for column in CARRIED.get(encoder.form, ()) if column in rows[0]]
 
@@ -91,7 +84,7 @@ def survey(
         summary.sampled = len(rows) == STREAM_SAMPLE
     else:
         table = _encode_cached(dataset, encoder, outputs, carried)
-    kept = _account(table, summary, settings, locate, _questions(eval_dataset, settings))
+    account(table, summary, settings, locate, eval_questions(eval_dataset, settings))
 
     if streamed:
         stream = _Stream(encoder, outputs, carried)
@@ -102,13 +95,13 @@ def survey(
             prepared = prepared.select_columns([*outputs, *carried])
     else:
         prepared = dataset if method == "grpo" else table.select_columns([*outputs, *carried])
-        prepared = prepared if len(kept) == len(table) else prepared.select(kept)
+        prepared = prepared if summary.kept == len(table) else prepared.select(summary.indices)
     if method == "grpo" and "completion" in rows[0]:
         prepared = prepared.remove_columns("completion")  # the name belongs to what the model writes
     return prepared, summary
 
 
-def _plan(
+def plan(
     rows: list[Row], tokenizer: PreTrainedTokenizerBase, method: str, settings: Settings
 ) -> tuple[Encoder, Summary]:
     """Choose the columns and the template from the first rows."""
@@ -139,6 +132,9 @@ def _plan(
         "completion_only_loss is off: prompts are trained too": (
             settings.completion_only_loss is False and form in ("messages", "prompt_completion")
         ),
+        "the tokenizer's sanitize_control_tokens is not applied: special tokens in a turn's text stay tokens": (
+            (turns or wrap) and tokenizer.sanitize_control_tokens
+        ),
         "GRPO does not put the `tools` column in the prompt": method == "grpo" and any(r.get("tools") for r in rows),
     }
     summary.notes = [note for note, applies in notes.items() if applies]
@@ -150,7 +146,7 @@ def _plan(
 def _features(outputs: tuple[str, ...]) -> Features:
     return Features(
         {name: List(Value("int32")) for name in outputs}
-        | {name: Value("int64") for name in _NUMBERS}
+        | {name: Value("int64") for name in NUMBERS}
         | {"left_out": Value("string"), "notes": Value("string")}
     )
 
@@ -212,92 +208,6 @@ def _cache_key(dataset: Dataset, encoder: Encoder) -> str:
     settings = replace(encoder.settings, num_proc=None, skip_broken=False, template=None)
     tokens = (vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens, sample)
     return f"{digest((dataset._fingerprint, encoder.form, encoder.wrap, settings, tokens, code)):016x}"
-
-
-def _questions(eval_dataset: Any, settings: Settings) -> np.ndarray:
-    """The digests of the evaluation prompts: of one dataset, or of a dict of them."""
-    parts = eval_dataset.values() if isinstance(eval_dataset, dict) else [] if eval_dataset is None else [eval_dataset]
-    rows = (
-        row
-        for part in parts
-        for row in (part.with_format(None) if isinstance(part, Dataset) else first_rows(part, STREAM_SAMPLE))
-    )
-    digests = np.fromiter((question_digest(row, settings.dataset_text_field) for row in rows), np.int64)
-    return digests[digests != 0]
-
-
-def _account(
-    table: Dataset, summary: Summary, settings: Settings, locate: Locate | None, questions: np.ndarray
-) -> np.ndarray:
-    """Fill in `summary`, and return the indices of the rows to keep."""
-    arrow = table.data
-    numbers = {name: arrow.column(name).to_numpy() for name in _NUMBERS}
-    keep = np.ones(len(table), bool)
-
-    def where(index: int) -> tuple[str | None, int | None]:
-        return locate(index) if locate else (None, index + 1)
-
-    def report(index: int, kind: str, message: str, counts: Counter[str]) -> None:
-        counts[kind] += 1
-        if counts[kind] <= LISTED and kind != "as_text":
-            error = kind == "broken" and not settings.skip_broken
-            summary.problems.append(Problem(*where(index), kind, message, error))
-
-    notes = (
-        pair
-        for batch in table.select_columns(["left_out", "notes"]).iter(10_000)
-        for pair in zip(batch["left_out"], batch["notes"], strict=True)
-    )
-    for index, (left_out, found) in enumerate(notes):
-        if found:
-            keep[index] = not left_out
-            for kind, message in json.loads(found).items():
-                report(index, kind, message, summary.left_out if left_out else summary.warnings)
-
-    kept = np.flatnonzero(keep)
-    _, first, group = np.unique(numbers["row_digest"][kept], return_index=True, return_inverse=True)
-    for position in np.flatnonzero(first[group] != np.arange(len(kept))):
-        message = ""
-        if summary.warnings["duplicate"] < LISTED:
-            file, line = where(int(kept[first[group[position]]]))
-            message = f"a duplicate of {f'{file}:' if file else 'row '}{line}"
-        report(int(kept[position]), "duplicate", message, summary.warnings)
-    for row in kept[np.isin(numbers["question_digest"][kept], questions)]:
-        report(int(row), "in_eval", "the prompt is in the evaluation data too", summary.warnings)
-
-    summary.rows, summary.kept = len(table), len(kept)
-    summary.tokens, summary.trained_tokens = int(numbers["tokens"][kept].sum()), int(numbers["trained"][kept].sum())
-    summary.lengths = numbers["length"][numbers["length"] > 0]
-    if len(kept) >= LONGER_PAIRS and (share := (numbers["longer"][kept] > 0).mean()) >= LONGER_SHARE:
-        message = f"the chosen answer is the longer in {share:.0%} of pairs: the model may learn length, not quality"
-        summary.problems.append(Problem(None, None, "length_bias", message, False))
-        summary.notes.append(message)
-    if not len(kept) and not summary.sampled:
-        summary.problems.append(Problem(None, None, "nothing_left", summary.nothing_left(), True))
-    elif not len(kept):
-        summary.problems.append(
-            Problem(None, None, "nothing_left", f"In the stream's start: {summary.nothing_left()}", True)
-        )
-    return kept
-
-
-class Tally:
-    """Counts rows that are left out or changed while training runs, and logs each count as it reaches 1, 10, 100..."""
-
-    def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
-
-    def keeps(self, example: Any, skip_broken: bool) -> bool:
-        if example.left_out == "broken" and not skip_broken:
-            raise MorphError(
-                f"A row cannot be prepared: {example.notes['broken']}. `skip_broken` leaves such rows out."
-            )
-        for kind, message in example.notes.items():
-            self.counts[kind] += 1
-            if str(self.counts[kind]).rstrip("0") == "1":
-                fate = "left out" if example.left_out else "kept"
-                logger.warning(f"{fate} so far: {self.counts[kind]:,} {PHRASES[kind]} (latest: {message})")
-        return not example.left_out
 
 
 class _Stream:

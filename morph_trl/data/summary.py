@@ -47,6 +47,7 @@ class Summary:
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     lengths: np.ndarray = field(default_factory=lambda: np.zeros(0, int), repr=False)  # before any cut
+    indices: np.ndarray = field(default_factory=lambda: np.zeros(0, int), repr=False)  # of the kept rows
     added_tokens: list[int] = field(default_factory=list)
     sampled: bool = False  # only the first rows of a stream were looked at
 
@@ -97,10 +98,8 @@ class Summary:
 
     def nothing_left(self) -> str:
         """Why no row was kept, and what would help."""
-        if not self.rows:
-            return "The dataset has no rows."
         reasons = ", ".join(f"{count:,} {PHRASES[kind]}" for kind, count in self.left_out.items())
-        message = f"No row is left to train on: {reasons}."
+        message = f"No row {'at the start of the stream ' if self.sampled else ''}is left to train on: {reasons}."
         if self.left_out["cut_off"]:
             message += (
                 f" max_length is {self.max_length}, but the shortest row needs {self.lengths.min()} tokens."

@@ -87,7 +87,7 @@ def stop_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The tokens that end generation: EOS, and the one that ends a turn."""
     ids = [tokenizer.eos_token_id]
     if tokenizer.chat_template:
-        ids.append(tokenizer.convert_tokens_to_ids(ending(tokenizer).stop))
+        ids += tokenizer.convert_tokens_to_ids(list(ending(tokenizer).stops))
     return [token for token in dict.fromkeys(ids) if token is not None]
 
 

@@ -1,0 +1,108 @@
+"""What `morph-trl inspect` reports: the reader's and the trainer's accounts of a source, with decoded examples."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import asdict
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+from morph_trl.data.masks import IGNORE
+from morph_trl.data.prepare import Settings, Summary, survey
+from morph_trl.data.problems import Problem
+from morph_trl.data.read import Reading
+from morph_trl.data.templates import as_conversations, encode_prompt, stop_token_ids
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from transformers import PreTrainedTokenizerBase
+
+
+def method_for(kind: str | None) -> str:
+    """The method that trains on a type of dataset."""
+    return {"preference": "dpo", "prompt": "grpo"}.get(kind or "", "sft")
+
+
+def parts(tokenizer: PreTrainedTokenizerBase, ids: list[int], labels: list[int]) -> list[dict[str, Any]]:
+    """A sequence as stretches of text, each trained or not."""
+    found: list[dict[str, Any]] = []
+    end = shown = 0
+    for trained, run in groupby(label != IGNORE for label in labels):
+        end += len(list(run))
+        # Decoded from the start, since a decoder may drop the space that opens a text.
+        text = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
+        found.append({"text": text[shown:], "trained": trained})
+        shown = len(text)
+    return found
+
+
+def inspect_reading(
+    reading: Reading,
+    tokenizer: PreTrainedTokenizerBase,
+    method: str,
+    settings: Settings,
+    show: int,
+    eval_dataset: Dataset | None = None,
+) -> dict[str, Any]:
+    """The report, as JSON values."""
+    problems = list(reading.problems)
+    summary, examples = Summary(method, "", "none", settings.max_length), []
+    if len(reading.dataset):
+        prepared, summary = survey(
+            reading.dataset, tokenizer, method, settings, locate=reading.locate, eval_dataset=eval_dataset
+        )
+        # Whether prompts are wrapped is judged on the first rows, so more than those shown are taken.
+        first = prepared.select(range(min(max(show, 64), len(prepared)))) if len(prepared) else []
+        if method == "grpo":
+            first = as_conversations(first, tokenizer, settings.template)
+        for index, row in zip(summary.indices[:show], first, strict=False):
+            file, line = reading.locate(int(index))
+            examples.append({"file": file, "line": line, **_example(tokenizer, row, method, settings)})
+    elif not any(problem.error for problem in problems):
+        problems.append(Problem(reading.source, None, "nothing_left", "there is no row to train on", True))
+    problems += summary.problems
+    problems.sort(key=lambda problem: (not problem.error, problem.file or "", problem.line or 0))
+    unread = Counter({kind: reading.counts[kind] for kind in ("broken", "unreadable")})
+    return {
+        "source": reading.source,
+        "type": reading.kind,
+        "shapes": reading.shapes,
+        "encodings": reading.encodings,
+        "method": method,
+        "template": summary.template,
+        "stop_tokens": tokenizer.convert_ids_to_tokens(stop_token_ids(tokenizer)),
+        "max_length": summary.max_length,
+        "rows": reading.rows,
+        "kept": summary.kept,
+        "left_out": dict(unread + summary.left_out),
+        "warnings": dict(summary.warnings),
+        "tokens": summary.tokens,
+        "trained_tokens": summary.trained_tokens,
+        "trained_share": summary.trained_share,
+        "histogram": summary.histogram(),
+        "notes": summary.notes,
+        "problems": [asdict(problem) for problem in problems],
+        "examples": examples,
+        "ok": not any(problem.error for problem in problems),
+    }
+
+
+def _example(
+    tokenizer: PreTrainedTokenizerBase, row: dict[str, Any], method: str, settings: Settings
+) -> dict[str, Any]:
+    if method == "sft":
+        sequences = {"text": parts(tokenizer, row["input_ids"], row["labels"])}
+    elif method == "grpo":
+        ids = encode_prompt(tokenizer, row["prompt"])
+        sequences = {"prompt": parts(tokenizer, ids, [IGNORE] * len(ids))}
+    else:
+        prompt, window = row["prompt_ids"], settings.window
+        sequences = {
+            side: parts(tokenizer, (prompt + ids)[window], ([IGNORE] * len(prompt) + ids)[window])
+            for side, ids in (("chosen", row["chosen_ids"]), ("rejected", row["rejected_ids"]))
+        }
+    return {
+        "text": "\n\n".join("".join(part["text"] for part in found) for found in sequences.values()),
+        "trained": [part["text"] for found in sequences.values() for part in found if part["trained"]],
+        "sequences": sequences,
+    }
