@@ -80,7 +80,7 @@ def data_files(source: str | os.PathLike[str]) -> list[Path]:
     except OSError as error:
         raise MorphError(f"Cannot read {path}: {error.strerror}.") from None
     notes = ("readme", "license", "licence")
-    files = [entry for entry in entries if format_of(entry) and not entry.is_dir() and entry.stem.lower() not in notes]
+    files = [entry for entry in entries if format_of(entry) and entry.is_file() and entry.stem.lower() not in notes]
     if not files:
         raise MorphError(f"The folder {path} has no data files ({_FORMATS}). Subfolders are not read.")
     if others := sorted(entry.name for entry in set(entries) - set(files)):
@@ -104,7 +104,11 @@ def file_records(path: Path, encoding: str | None, names: Iterable[str] = ()) ->
     if encoding is None:
         yield from as_records(str(path), _parquet_rows(path))
         return
-    with open_text(path, encoding) as stream:
+    try:
+        stream = open_text(path, encoding)
+    except OSError as error:
+        raise MorphError(f"Cannot read {path}: {error.strerror}.") from None
+    with stream:
         if suffix == ".txt":
             rows = _text_rows(stream)
         elif suffix in (".csv", ".tsv"):

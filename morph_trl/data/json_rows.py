@@ -114,8 +114,9 @@ def json_rows(stream: TextIO, named_lines: bool) -> Rows:
     else:
         document = first.startswith("[")
     if document:
-        return _Document(stream).rows()
-    return ((number, _row(line)) for number, line in numbered(stream) if not line.isspace() and line)
+        yield from _Document(stream).rows()
+    else:
+        yield from ((number, _row(line)) for number, line in numbered(stream) if not line.isspace() and line)
 
 
 class _Document:

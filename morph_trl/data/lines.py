@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,8 @@ MAX_ROW = 4_000_000  # characters
 MAX_DEPTH = 64
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW:,} characters"
 _SAMPLE = 1 << 22
+_UNICODE = ["utf_8", "utf_16", "utf_32"]
+_SPREADSHEETS = ["cp1252", "cp1251", "cp932", "gb18030", "cp949", "cp950"]
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
@@ -45,8 +48,11 @@ def guess_encoding(path: Path, unicode_only: bool) -> str:
         # End on a whole line, and so on a whole character: in UTF-16 a zero byte follows the line feed.
         sample = stream.read(_SAMPLE) + stream.readline(4 * MAX_ROW)
         sample += b"\0" if stream.read(1) == b"\0" else b""
-    match = from_bytes(sample, cp_isolation=["utf_8", "utf_16", "utf_32"] if unicode_only else None).best()
-    return "utf-8" if match is None or match.encoding == "ascii" else match.encoding.replace("_", "-")
+    candidates = _UNICODE if unicode_only else _UNICODE + _SPREADSHEETS
+    matches = from_bytes(sample, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False)
+    # The library ranks by how tidy the text looks, which can put a code page above valid UTF-8 with emoji.
+    match = max(matches, key=lambda match: "utf_8" in match.could_be_from_charset, default=None)
+    return "utf-8" if match is None else match.encoding.replace("_", "-")
 
 
 def open_text(path: Path, encoding: str) -> TextIO:

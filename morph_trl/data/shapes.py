@@ -190,10 +190,14 @@ def _exchange(rest: Fields) -> tuple[str, Fields]:
     # Beside `instruction` and `output`, a `prompt` is the same text in someone's template.
     alpaca = _first(rest, ("instruction",)) and not _first(rest, ("completion",))
     key = "instruction" if alpaca else str(_first(rest, PROMPTS, or_empty=True))
+    if key == "input" and rest.get("instruction", "") is None:
+        raise BrokenRow("`instruction` is null")
     # Beside TRL's `prompt`, an `answer` or a `solution` is for a reward to compare with.
     answers = RESPONSES if key == "prompt" else (*RESPONSES, *GOLD)
     response = _first(rest, RESPONSES, or_empty=True) or _first(rest, answers, or_empty=True)
     if response is None:
+        if _first(rest, PAIRS, or_empty=True):
+            return _pair(rest)
         if gap := next((name for name in (*answers, *PAIRS) if name in rest), None):
             raise BrokenRow(f"`{gap}` is null")
         return "prompt", {"prompt": _prompt(rest, key, plain=key == "prompt")}

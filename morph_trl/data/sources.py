@@ -23,6 +23,7 @@ from morph_trl.data.names import canonical, fold
 from morph_trl.data.problems import BrokenRow, Problem, quote
 from morph_trl.data.shapes import Row, recognise
 from morph_trl.errors import MorphError
+from morph_trl.log import logger
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|txt|parquet|gz|xlsx?|zip)", re.IGNORECASE)
@@ -53,9 +54,12 @@ class Source:
                 raise MorphError(f"`encoding` is for text files, and {source!r} is a Hub id. Leave it out.")
             self.hub, self.files = _load_hub(source, config, split, streaming), [source]
             return
+        if re.fullmatch(r"[\w-]+", self.name) and not Path(self.name).exists():
+            raise MorphError(f"There is no file or folder {self.name!r}. A Hub id has the form 'owner/name'.")
         paths = data_files(source)
-        if config is not None or split != "train":
-            raise MorphError(f"`config` and `split` choose a part of a Hub dataset, but {self.name} is read whole.")
+        if config is not None or not re.fullmatch(r"\w+", split):
+            raise MorphError(f"A `config` and a slice of a split are for Hub datasets; {self.name} is read whole.")
+        paths = _files_of_split(self.name, paths, split)
         self.files = [str(path) for path in paths]
         self.encodings = {str(path): found for path in paths if (found := encoding_of(path, encoding))}
 
@@ -103,9 +107,29 @@ class Source:
         return file_records(Path(file), self.encodings.get(file), self.columns.values())
 
 
+def _files_of_split(source: str, paths: list[Path], split: str) -> list[Path]:
+    """All the files for "train". For another split, those of a folder that are named after it, if there are any."""
+
+    def named(*words: str) -> list[Path]:
+        return [path for path in paths if re.search(rf"(?<![a-z])({'|'.join(words)})(?![a-z])", path.name, re.I)]
+
+    folder = Path(source).expanduser().is_dir()
+    if split == "train":
+        if folder and (held_out := named("test", "validation", "eval")):
+            logger.warning("%s is read with the rest of its folder. If it is held out, name one file.", held_out[0])
+        return paths
+    if folder and named(split):
+        logger.info("The %r split of %s is %s.", split, source, ", ".join(path.name for path in named(split)))
+        return named(split)
+    if folder and named("train"):
+        raise MorphError(f"No file in {source} has {split!r} in its name, and one has 'train'. Name the file to read.")
+    logger.info("All of %s is read as the %r split.", source, split)
+    return paths
+
+
 def _is_hub_id(name: str) -> bool:
     """A mistyped path should get "no such file" at once, not a search of the Hub."""
-    return bool(_HUB_ID.fullmatch(name)) and not _FILE_NAME.fullmatch(name) and not Path(name).exists()
+    return bool(_HUB_ID.fullmatch(name)) and not _FILE_NAME.fullmatch(name) and not Path(name).parent.exists()
 
 
 def _load_hub(name: str, config: str | None, split: str, streaming: bool) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import TextIO
 
-from morph_trl.data.lines import MAX_ROW, TOO_LONG, Rows, Title, check_text, numbered
+from morph_trl.data.lines import MAX_ROW, TOO_LONG, Rows, Title, Unreadable, check_text, numbered
 from morph_trl.data.names import KNOWN, canonical, fold
 from morph_trl.data.problems import BrokenRow, quote
 
@@ -40,6 +40,10 @@ def table_rows(stream: TextIO, tsv: bool, names: Iterable[str]) -> Rows:
         if line.strip(f" \n{delimiter}") and not line.lower().startswith("sep="):
             yield number, Title(f"{quote(line.strip())} stands above the header and is not read as a row")
     header, body = head[index][1], chain(head[index + 1 :], lines)
+    try:
+        check_text(header)
+    except BrokenRow as broken:
+        raise Unreadable(head[index][0], str(broken)) from None
     columns = [canonical(cell) for cell in _cells(header, delimiter)]
     as_typed = delimiter == "\t" and not header.startswith('"')
     if as_typed and columns in (list(_PAIR), ["question", *_PAIR[1:]]):
