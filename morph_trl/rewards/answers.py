@@ -11,6 +11,11 @@ from morph_trl.rewards.numerals import read_number
 
 _MAX_CANDIDATES = 8
 _DECIMALS = 6  # as math-verify rounds
+# math-verify adds up "9 9", and drops "\text{ or 17}" as if it were a unit.
+_HIDDEN_LIST = re.compile(r"(?<![\^_}a-z])\d(?:\s|\\[,;: ]|\\q?quad|~)+\d|\d.*\\(?:text|mbox)\w*\{[^{}^]*\d")
+_UNDONE_SUM = re.compile(
+    r"[-\s(]*\d[\d.,\s()]*(?:[-+*×÷]|/ |\\times|\\cdot|\\div)(?:[-+*/×÷\d.,\s()]|\\times|\\cdot|\\div)+"
+)
 
 
 def answer_reward(completions: Sequence[Completion], answer: Sequence[Any], **_: Any) -> list[float | None]:
@@ -42,7 +47,9 @@ def equivalent(gold: str, answer: str) -> bool:
     if expected is not None and given is not None:
         rounded = "." in gold + answer and abs(expected) >= 10**-_DECIMALS
         return round(expected, _DECIMALS) == round(given, _DECIMALS) if rounded else expected == given
-    return len(answer) <= MAX_ANSWER_LENGTH and symbolic.verify(_latex(gold), _latex(answer))
+    if len(answer) > MAX_ANSWER_LENGTH or (expected is not None and _evades(answer)):
+        return False
+    return symbolic.verify(_latex(gold), _latex(answer))
 
 
 def canonical(found: Sequence[str]) -> str | None:
@@ -51,10 +58,15 @@ def canonical(found: Sequence[str]) -> str | None:
     return (spellings.pop() or None) if len(spellings) == 1 else None
 
 
+def _evades(answer: str) -> bool:
+    """Whether what should be one number is a list, or a calculation said back ("12 + 30") rather than done."""
+    return bool(_HIDDEN_LIST.search(answer) or _UNDONE_SUM.fullmatch(answer))
+
+
 def _spelling(answer: str) -> str:
     answer = re.sub(r"\s|\\left|\\right|\\[,;!]|\^\{?\\circ\}?|\\?%$", "", answer)
     answer = re.sub(r"\\frac(\d)(\d)", r"\\frac{\1}{\2}", re.sub(r"\\[dt]frac", r"\\frac", answer))
-    answer = re.sub(r"^[a-z]=|(?<=\d)\\text\{[a-zA-Z]+\}$", "", answer)
+    answer = re.sub(r"^(?:[a-z]|[^a-z=]*)=|(?<=\d)\\text\{[a-zA-Z]+\}$", "", answer)
     number = read_number(answer)
     return answer if number is None else str(number)
 

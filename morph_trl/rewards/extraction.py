@@ -5,19 +5,22 @@ Every pattern here runs on a bounded piece of text or in linear time.
 """
 
 import re
+from itertools import takewhile
 from typing import Any
 
 from morph_trl.rewards.numerals import NUMBER, read_number, tidy
 
 MAX_ANSWER_LENGTH = 1000
 
-_NEXT_TURN = re.compile(r"\n[ \t]*(?:User|Human|Q|Question|Problem):| (?:User|Human):|<\|(?:im_end|endoftext)\|>")
+_NEXT_TURN = re.compile(
+    r"\n[ \t]*(?:User|Human|Assistant|Q|Question|Problem):| (?:User|Human):|<\|(?:im_end|endoftext)\|>"
+)
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _UNBRACED = re.compile(r"(?:\\\$|(?!\\[)\]])[^\s$])+")
 _BLANK = re.compile(r"(?:\s|\\[,;! ]|\\q?quad|\\phantom\{[^{}]*\}|[?~_])*")
 # "#### 18" is GSM8K's marker; "#### Step 1" and "#### 1. Add" are Markdown headings.
-_HASHES = re.compile(r"(?<!#)####[ \t]*(?![ \t#]|\**[^\W\d]|\**\d+[.)] +\**[^\W\d])(.+)")
-_STATED = re.compile(r"(?im)(?:^[ \t]*A:|\banswer\**(?: (?:is|would be|will be)\b:?|:))[\s*]*(.+)")
+_HASHES = re.compile(r"(?<!#)####(?![ \t]*(?:#|\**[^\W\d]{2}|\**\d+[.)] +\**[^\W\d]))|<answer>")
+_STATED = re.compile(r"(?im)(^[ \t]*A:|\banswer\**(?: (?:is|would be|will be)\b:?|:))")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n")
 _MATH = re.compile(r"\$\$(.+?)\$\$|(?<![\\\d])\$([^$\s](?:[^$]*[^$\s\\])?)\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]")
 _COPULA = re.compile(r"(?<![<>!])=|\b(?:is|are|was|equals?|gives|makes|get)\b")
@@ -25,6 +28,8 @@ _DOUBT = re.compile(
     r"(?i)\b(?:not|never|cannot|wrong|incorrect|maybe|perhaps|either|between|might)\b|n['’]t\b|≠|!=|\\neq?\b"
 )
 _OR = re.compile(r"\bor\b")
+_ASIDE = re.compile(r"<<[^<>]*>>|(?<=[\w%] )\((?=[^()]*[a-z=])[^()]*\)(?=[.!]?$)")  # a calculator note; "(9 x 2)"
+_CIRCUMSTANCE = re.compile(r"(?i)\b(?:in|for|after|over|per|on|at|from|with|within|during|the|all|every) \$?$")
 _OR_AFTER = re.compile(rf"(?:[\s$,.(]|\\[()\]])*(?i:or)(?: maybe| perhaps)?(?:[\s$]|\\\()+({NUMBER.pattern})")
 _OR_BEFORE = re.compile(rf"\b(?:answer is|either|be)[\s$]+({NUMBER.pattern})[\s$,]+or(?:[\s$]|\\\()+$")
 # Whatever is left beside a number and changes its value: "2^10", "3!", "5 million", "10 + x", "\sqrt{2}".
@@ -66,14 +71,14 @@ def candidates(completion: str) -> list[str]:
 
 
 def marked(reply: str) -> list[str]:
-    """The answers in boxes and after `####`; failing those, after "the answer is", "Answer:" or "A:"."""
+    """The answers in boxes, in `<answer>` tags and after `####`; else after "answer is", "Answer:" or "A:"."""
     found = []
     for content, start, end in boxes(reply):
         if not _BLANK.fullmatch(content):
             others = _OR_BEFORE.search(reply[max(0, start - 60) : start]), _OR_AFTER.match(reply[end : end + 60])
             found += [content, *(other[1] for other in others if other)]
-    for line in _HASHES.findall(reply):
-        found += [] if _BOX.search(line) else _in_statement(line)
+    for rest in _HASHES.split(reply)[1:]:
+        found += _in_statement(rest.partition("</answer>")[0])
     return found or _stated(reply)
 
 
@@ -102,64 +107,87 @@ def in_sentence(sentence: str) -> list[str]:
     """What one sentence offers as a result. One that doubts, denies or asks offers none."""
     if len(sentence) > MAX_ANSWER_LENGTH or sentence.endswith("?") or _DOUBT.search(sentence):
         return []
-    sentence = re.sub(r"<<[^<>]*>>", "", sentence)  # GSM8K's calculator notes
-    alternatives = _OR.split(sentence)
-    return [answer for alternative in alternatives for answer in _in_clause(alternative)]
+    alternatives = [_ASIDE.sub("", alternative) for alternative in _OR.split(sentence)]
+    return [
+        answer
+        for alternative in alternatives
+        for clause in [*_alike(re.split(r"[,;] | and ", alternative)), alternative]
+        for answer in _in_clause(clause)
+    ]
 
 
 def _in_clause(clause: str) -> list[str]:
-    spans = [match[match.lastindex or 0].strip() for match in _MATH.finditer(clause)]
-    prose = _MATH.sub(" ", clause)
-    if spans and not NUMBER.search(_COPULA.split(prose)[-1]):
-        # "the value of $x$ is $3$": only the formulas after the last verb.
-        masked = _MATH.sub("\0", clause.replace("\0", ""))
-        return spans[-(_COPULA.split(masked)[-1].count("\0") or len(spans)) :]
-    parts = _COPULA.split(clause)
-    result = next((part for part in reversed(parts) if NUMBER.search(part)), "")
-    if clause.count("=") > 1 and re.search(r"(?i)\b([a-z]) ?=.*[,;] *\1 ?=", clause):  # "x = 3, x = 4"
-        result = " ; ".join(parts)
-    if result is not parts[-1] and "=" in clause and not parts[-1].strip():  # cut off after "="
+    """The formulas or numbers after the last "=" or "is" that has any."""
+    formulas = [match[match.lastindex or 0].strip() for match in _MATH.finditer(clause)]
+    ending = _COPULA.split(_MATH.sub("\0", clause.replace("\0", "")))[-1]
+    if formulas and not NUMBER.search(ending):
+        return formulas[-(ending.count("\0") or len(formulas)) :]
+    if clause.rstrip().endswith("="):
         return []
-    if len(bold := re.findall(r"\*\*([^*]*\d[^*]*)\*\*", result)) == 1 and not re.search(r"\d\**, +\**\d", result):
+    result = next((part for part in reversed(_COPULA.split(clause)) if NUMBER.search(part)), "")
+    bold = re.findall(r"\*\*([^*]*\d[^*]*)\*\*", result)
+    if len(bold) == 1 and not re.search(r"\d\**, +\**\d", result):
         result = bold[0]
-    result = result.strip(" .:*")
-    if _NOT_PLAIN.search(result):
-        return [result]
-    return [number[0] + "%" * result.startswith(("%", "\\%"), number.end()) for number in NUMBER.finditer(result)]
+    if _NOT_PLAIN.search(result.strip(" *")):
+        return [result.strip(" .:*")]
+    numbers = list(NUMBER.finditer(result))
+    # In "she earns $18 in 7 days", the 7 only says when.
+    numbers = [n for n in numbers if not _CIRCUMSTANCE.search(result[: n.start()])] or numbers
+    return [number[0] + "%" * result.startswith(("%", "\\%"), number.end()) for number in numbers]
 
 
 def _stated(reply: str) -> list[str]:
-    return [answer for line in _STATED.findall(reply) for answer in _in_statement(line)]
-
-
-def _in_statement(line: str) -> list[str]:
-    """The answers in the rest of a line after a marker: a value, a formula, or working that ends in one."""
-    first, *rest = sentences(line) or [""]
-    if not _is_prose(first) and not _MATH.search(first) and re.search(r"[\\(\[^]", first) and "=" not in first:
-        return [first.rstrip(".*")] if not re.search(r"\d \(|\bor\b", first) else in_sentence(first)
-    # "42, because 12 + 30 is 42": the reason is not the answer.
-    found = in_sentence(re.split(r"\b(?:because|since)\b", first)[0])
-    if not found and re.fullmatch(r"\w+\.?\**", first):
-        found = [first.rstrip(".*")]
-    for sentence in rest:
-        found += marked(sentence[:MAX_ANSWER_LENGTH]) if len(rest) < 20 else []
-        if read_number(sentence) is not None or re.match(r"(?i)(?:or|maybe|perhaps)\b", sentence):
-            found += NUMBER.findall(sentence)
+    found = []
+    pieces = _STATED.split(reply)
+    for marker, rest in zip(pieces[1::2], pieces[2::2], strict=True):
+        # "Answer: She has 3 hens. ..." opens the working; it does not state the result.
+        opens = " " not in marker.strip() and re.match(r"[\s*]*[a-zA-Z']+,? [a-zA-Z]", rest) and sentences(rest)[1:]
+        found += [] if opens else _in_statement(rest)
     return found
 
 
+def _in_statement(text: str) -> list[str]:
+    """The answers at the start of what follows a marker: a value, a formula, or working that ends in one."""
+    first, *later = sentences(text) or [""]
+    if _BOX.search(first):
+        return []
+    first = re.split(r"\b(?:because|since)\b|, not\b", first)[0].strip(" *")
+    found = [first.rstrip(".!*")] if _is_formula(first) else in_sentence(first)
+    if not found and re.fullmatch(r"\w+\.?\**", first):  # a name, or a letter
+        found = [first.rstrip(".*")]
+    for sentence in takewhile(is_alternative, later):
+        found += NUMBER.findall(sentence)
+    return found
+
+
+def is_alternative(sentence: str) -> bool:
+    """Whether a sentence that follows an answer offers another: a bare number, or "Or 19."."""
+    return read_number(sentence) is not None or re.match(r"(?i)(?:or|maybe|perhaps)\b", sentence) is not None
+
+
 def _concluded(reply: str) -> list[str]:
-    """The answer of a reply that marks none: all of it if it is one expression, else its last sentence's."""
+    """The answer of a reply that marks none: all of it if it is one formula, else its last sentence's."""
     *earlier, last = sentences(reply) or [""]
-    if not earlier and len(last) <= MAX_ANSWER_LENGTH and not re.search(r"(?<![\\a-zA-Z{])[a-zA-Z]{2}|[$=?]", last):
-        if not re.search(r"\d\s+\d|\d ?[-+*×÷] ?\d", last):
-            return [last.rstrip(".!").strip("*")] if last else []
-    if re.match(r"(?i)or\b", last):
-        return in_sentence(last) + (in_sentence(earlier[-1]) if earlier else [])
-    # "It is 41. It is 42." is a list too: sentences alike but for their one number.
-    shape = NUMBER.sub("0", last).rstrip(".")
-    alike = [s for s in earlier if len(NUMBER.findall(s)) == 1 and NUMBER.sub("0", s).rstrip(".") == shape]
-    return [answer for sentence in [*alike, last] for answer in in_sentence(sentence)]
+    if _BOX.search(last):  # empty, or cut off
+        return []
+    if not earlier and _is_formula(last):
+        return [last.rstrip(".!").strip("*")]
+    others = earlier[-1:] if re.match(r"(?i)or\b", last) else _alike([*earlier, last])
+    return [answer for sentence in dict.fromkeys([*others, last]) for answer in in_sentence(sentence)]
+
+
+def _alike(pieces: list[str]) -> list[str]:
+    """The pieces that differ from the last only in their one number. "It is 41. It is 42." is a list too."""
+    shapes = [NUMBER.sub("\0", piece).lower().strip(" .!") for piece in pieces]
+    alike = [piece for piece, shape in zip(pieces[:-1], shapes, strict=False) if shape == shapes[-1]]
+    return alike if shapes[-1].count("\0") == 1 else []
+
+
+def _is_formula(text: str) -> bool:
+    """Whether `text` is mathematics and no more: no words, and more to it than plain numbers."""
+    if not 0 < len(text) <= MAX_ANSWER_LENGTH or re.search(r"(?<![\\a-zA-Z{])[a-zA-Z]{2}|[$=?]|\\[(\[]|\d \(", text):
+        return False
+    return re.search(r"[\\^(\[]|[a-z] ?[-+/]|[-+/] ?\d*[a-z]", text) is not None
 
 
 def _is_prose(text: str) -> bool:

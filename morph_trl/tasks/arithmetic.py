@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from itertools import islice
 from random import Random
 from typing import Any
 
@@ -11,19 +11,13 @@ from morph_trl.errors import MorphError
 from morph_trl.log import logger
 from morph_trl.rewards.answers import canonical, grade
 from morph_trl.rewards.completions import Completion, rows_of, text_of
-from morph_trl.rewards.extraction import in_sentence, marked, reply_of, sentences
-from morph_trl.rewards.numerals import NUMBER, read_number, tidy
+from morph_trl.rewards.numerals import read_number
 from morph_trl.tasks.base import Row, check_count, turn
 from morph_trl.tasks.questions import QuestionTask
-from morph_trl.tasks.sums import OPERATORS, draw, expression_in, slip
+from morph_trl.tasks.sums import OPERATORS, draw, slip
+from morph_trl.tasks.sums_grader import expression_in, offered
 
 DEFAULT_SIZES = {"train": 2000, "test": 200}
-_SPELLINGS = {
-    "+": r"(?:\+|plus)",
-    "-": r"(?:-|minus)",
-    "*": r"(?:[*x×]|\\times|\\cdot|times|multiplied by)",
-    "/": r"(?:[/÷]|\\div|divided by)",
-}
 
 
 @dataclass(kw_only=True, eq=False)
@@ -94,42 +88,7 @@ class Arithmetic(QuestionTask):
         if "answer" not in columns:
             raise self.missing("answer", columns)
         rows = rows_of(completions, answer=columns["answer"], question=columns.get("question"))
-        return [grade(_answers(text, question), answer) for text, answer, question in rows]
+        return [grade(offered(text, question), answer) for text, answer, question in rows]
 
     def vote(self, completions: Sequence[Completion]) -> list[str | None]:
-        return [canonical(_answers(text_of(completion), None)) for completion in completions]
-
-
-def _answers(completion: str, question: str | None) -> list[str]:
-    """The numbers that a completion offers. A base model answers first and then rambles, so this reads from the top."""
-    pieces = sentences(tidy(reply_of(completion)))[:200]
-    if pieces and pieces[0].endswith("?"):  # the question, said back
-        pieces = pieces[1:]
-    pieces = list(takewhile(lambda piece: not piece.endswith("?"), pieces))  # a question of its own
-
-    stated, restated = marked("\n".join(pieces)), []
-    if expression := expression_in(question or ""):
-        symbols = re.findall(r"\d+|[^\s()]", expression)
-        pattern = r"[\s()]{0,8}".join(_SPELLINGS.get(symbol, re.escape(symbol)) for symbol in symbols)
-        asked = re.compile(rf"(?<![\d.])(?<![-+*/] )\(*{pattern}(?!\.?\d|[\s)]{{0,8}}[-+*/])")
-        restated = [piece for piece in pieces if asked.search(piece)]
-        restated = [answer for piece in restated for answer in in_sentence(asked.split(piece, maxsplit=1)[1])[:9]]
-    found = [*stated, *restated] or _unlabelled(pieces)
-    # Only a number is an answer here: "12 + 30" equals 42 to math-verify, but it is the question.
-    return [answer if read_number(answer) is not None else "" for answer in dict.fromkeys(found)]
-
-
-def _unlabelled(pieces: list[str]) -> list[str]:
-    """The first result given, with any alternatives after it; or, where each step feeds the next, the last step's."""
-    found: list[str] = []
-    for piece in pieces:
-        answers, numbers = in_sentence(piece), NUMBER.findall(piece)
-        if not found:
-            found = answers
-        elif "=" in piece and numbers[:1] == found:
-            found = answers
-        elif len(numbers) == 1 and (read_number(piece) is not None or re.match(r"(?i)or\b|maybe|perhaps|it is", piece)):
-            found = [*found, *numbers]
-        else:
-            break
-    return found
+        return [canonical(offered(text_of(completion), None)) for completion in completions]

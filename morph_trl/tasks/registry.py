@@ -16,7 +16,7 @@ TASKS = {
 
 
 def get_task(name: str, /, **options: Any) -> Task:
-    """The task called `name`, or the `Task` subclass that `module:name` names. No data is read until it is asked for."""
+    """The task called `name`, or the `Task` subclass that `module:name` names. It reads no data until asked."""
     if ":" not in str(name) and name not in TASKS:
         raise MorphError(f"{unknown('task', name, TASKS)} Name one of your own as module:name.")
     cls = import_object(TASKS.get(name, name), "task")

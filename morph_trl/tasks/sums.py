@@ -2,12 +2,12 @@
 
 import hashlib
 import operator
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from random import Random
 
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
+_INVERSE = {"+": "-", "-": "+", "*": "/", "/": "*"}
 _TEST_SHARE = 5  # one problem in five
 _PATIENCE = 5000  # draws in a row that bring nothing new before the supply counts as spent
 
@@ -98,20 +98,12 @@ def draw(split: str, operators: str, digits: int, steps: int, rng: Random) -> It
             misses += 1
 
 
-def expression_in(question: str) -> str | None:
-    """The calculation that a question asks for, such as "(3 + 4) * 2"."""
-    match = re.search(r"[(\d][\d\s()+*/×÷x-]*[+*/×÷x-][\s(]*\d+\)*", question[:500])
-    return match[0] if match else None
-
-
 def _fill(symbols: tuple[str, ...], digits: int, rng: Random) -> Problem:
     operands = [rng.randrange(10 ** (digits - 1), 10**digits) for _ in range(len(symbols) + 1)]
     if "/" in symbols:
         # Work back from the last division, so that it comes out whole. The first operand grows as it must.
         last = len(symbols) - 1 - symbols[::-1].index("/")
         for step in range(last, -1, -1):
-            operands[0] = OPERATORS[{"+": "-", "-": "+", "*": "/", "/": "*"}[symbols[step]]](
-                operands[0], operands[step + 1]
-            )
+            operands[0] = OPERATORS[_INVERSE[symbols[step]]](operands[0], operands[step + 1])
         operands[0] = max(operands[0], 1)
     return Problem(tuple(operands), symbols)
