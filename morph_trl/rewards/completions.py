@@ -10,8 +10,10 @@ Completion = str | Sequence[dict[str, Any]]
 
 def text_of(completion: Completion | None) -> str:
     """A plain completion as it is; of a conversational one, the assistant's last message."""
-    if completion is None or isinstance(completion, str):
-        return completion or ""
+    if completion is None:
+        return ""
+    if isinstance(completion, str):
+        return completion
     if not isinstance(completion, Sequence) or not all(isinstance(message, dict) for message in completion):
         raise MorphError(f"A completion must be text or a list of messages, not {completion!r:.60}.")
     replies = [message.get("content") for message in completion if message.get("role", "assistant") == "assistant"]
