@@ -29,6 +29,12 @@ from morph_trl.modeling.loading import inference
 
 # Folding copies every weight, which takes about as long as this many decoding steps save.
 _FOLD_FROM_STEPS = 12
+# Settings of `generate` that `Sampling` carries, or that do not change what is drawn.
+_MATCHED = {
+    *("max_new_tokens", "eos_token_id", "temperature", "top_k", "top_p", "min_p"),
+    *("max_length", "pad_token_id", "bos_token_id", "use_cache", "cache_implementation"),
+    *("output_attentions", "output_hidden_states", "transformers_version", "_from_model_config"),
+}
 
 
 @dataclass(frozen=True)
@@ -97,6 +103,13 @@ def generate(
             for index, completion in zip(batch, done, strict=True):
                 completions[index] = completion
     return completions
+
+
+def unmatched_options(defaults: Any, options: dict[str, Any]) -> list[str]:
+    """The settings of a `generate` call, made with `options` over a model's `defaults`, that this sampler lacks."""
+    settings = defaults.to_diff_dict() | {name: value for name, value in options.items() if value is not None}
+    neutral = {"repetition_penalty": 1.0, "do_sample": True}
+    return [f"`{name}`" for name, value in settings.items() if name not in _MATCHED and value != neutral.get(name)]
 
 
 @cache

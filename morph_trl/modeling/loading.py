@@ -81,7 +81,9 @@ def load_tokenizer(path: Source, *, trust_remote_code: bool = False, revision: s
     base = adapter_base(path, revision)
     own = base is None or _find(path, "tokenizer_config.json", revision)
     try:
-        AutoConfig.from_pretrained(base or path, revision=None if base else revision, trust_remote_code=trust_remote_code)
+        AutoConfig.from_pretrained(
+            base or path, revision=None if base else revision, trust_remote_code=trust_remote_code
+        )
         tokenizer = AutoTokenizer.from_pretrained(
             path if own else base, revision=revision if own else None, trust_remote_code=trust_remote_code
         )

@@ -1,0 +1,52 @@
+"""Tokens that a model has not been trained on. Under LoRA their embeddings are frozen unless the adapter names them."""
+
+import copy
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from morph_trl.data.templates import CHATML_TOKENS, template_name
+from morph_trl.errors import MorphError
+from morph_trl.log import logger
+from morph_trl.modeling.loading import grow_vocabulary
+
+
+def untrained_tokens(tokenizer: Any, source: str, rows: int, trust_remote_code: bool = False) -> list[int]:
+    """Ids beyond the tokenizer stored at `source` or the model's `rows`, and ChatML's if that template is new to it."""
+    known, had_template = rows, True
+    if source:
+        try:
+            stored = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+            # A folder with no tokenizer files can yield a tokenizer with next to no vocabulary.
+            if stored.vocab_size == tokenizer.vocab_size:
+                known, had_template = min(rows, len(stored)), template_name(stored) != "none"
+        except (OSError, ValueError):
+            pass  # no tokenizer is stored with the model, so its rows are all there is to go by
+    tokens = set(range(known, len(tokenizer)))
+    if template_name(tokenizer) == "chatml" and not had_template:
+        tokens.update(tokenizer.convert_tokens_to_ids(list(CHATML_TOKENS)))
+    return sorted(tokens)
+
+
+def train_tokens(model: Any, tokenizer: Any, tokens: list[int], peft_config: Any) -> Any:
+    """Make room for `tokens` in `model`. Returns `peft_config`, copied and extended so that it trains them."""
+    if hasattr(model, "peft_config"):
+        if len(tokenizer) > model.get_input_embeddings().weight.shape[0]:
+            raise MorphError(
+                "The tokenizer has tokens that this adapter has no embeddings for. "
+                "Keep the template that the adapter was trained with, or start again from its base model."
+            )
+        return peft_config
+    grow_vocabulary(model, len(tokenizer))
+    if peft_config is None or getattr(peft_config, "trainable_token_indices", None):
+        return peft_config
+    if not hasattr(peft_config, "trainable_token_indices"):
+        raise MorphError(f"A {type(peft_config).__name__} cannot train the embeddings of new tokens. Use LoRA.")
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    layers = [embedding] if head.weight is embedding.weight else [embedding, head]
+    whole = tuple(peft_config.modules_to_save or ())
+    names = [name for name, module in model.named_modules() if module in layers and not name.endswith(whole)]
+    peft_config = copy.deepcopy(peft_config)
+    peft_config.trainable_token_indices = {name: list(tokens) for name in names} or None
+    logger.info(f"Training the embeddings of new tokens: {' '.join(tokenizer.convert_ids_to_tokens(tokens[:8]))}")
+    return peft_config

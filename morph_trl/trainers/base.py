@@ -1,0 +1,174 @@
+"""What the three trainers share: the template, checked data, the fast path, and the closing line of a run."""
+
+import inspect
+import time
+from typing import Any, ClassVar
+
+from accelerate import PartialState
+from transformers import AutoConfig, ProcessorMixin, set_seed
+
+from morph_trl.compute.backbone import obstacle
+from morph_trl.compute.fast_path import FastPath
+from morph_trl.compute.head import Head
+from morph_trl.data.prepare import prepare
+from morph_trl.data.templates import apply_template, first_rows, wraps
+from morph_trl.errors import MorphError
+from morph_trl.log import logger
+from morph_trl.modeling.hardware import is_out_of_memory, peak_memory
+from morph_trl.modeling.loading import (
+    adapter_base,
+    keep_4bit_trainable,
+    load_tokenizer,
+    load_weights,
+    stop_at_end_of_turn,
+)
+from morph_trl.modeling.new_tokens import train_tokens, untrained_tokens
+from morph_trl.trainers.config import data_settings, token_budget
+
+
+class MorphTrainer:
+    """Listed before TRL's trainer among the bases. Takes that trainer's arguments."""
+
+    method: ClassVar[str]
+    config_class: ClassVar[type]
+    fast_path: FastPath | None = None
+    # Set by a caller that has checked the training data already, and has reported it with files and lines.
+    _checked_settings: ClassVar[dict[str, Any] | None] = None
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        given = dict(inspect.signature(super().__init__).bind(*args, **kwargs).arguments)
+        model = given["model"]
+        source = model if isinstance(model, str) else model.name_or_path
+        if given.get("args") is None:
+            given["args"] = self.config_class(f"{source.split('/')[-1]}-{self.method.upper()}")
+        self._fast_path_decided = False
+        if not _is_multimodal(given) and given.get("train_dataset") is not None:
+            _settle_template(given, source)
+        self._adjust(given)
+        super().__init__(**given)
+        keep_4bit_trainable(self.model)
+        if not self._is_vlm and self.processing_class.chat_template:
+            stop_at_end_of_turn(self.model, self.processing_class)
+        self._install_fast_path()
+
+    def _adjust(self, given: dict[str, Any]) -> None:
+        """Change the arguments before TRL's constructor gets them."""
+
+    def _head(self) -> Head:
+        """What TRL's trainer asks of its fused head."""
+        raise NotImplementedError
+
+    def _prepare_rows(self, dataset: Any, tokenizer: Any, args: Any, name: str, packing: bool | None = None) -> Any:
+        settings = data_settings(args, packing=packing, **self._checked_settings or {})
+        with PartialState().local_main_process_first():
+            dataset, summary = prepare(dataset, tokenizer, self.method, settings)
+        if self._checked_settings is None:
+            logger.info(summary.short() if name == "train" else f"[{name}] {summary.short()}")
+        return dataset
+
+    def _install_fast_path(self: Any) -> None:
+        if self._fast_path_decided or not getattr(self.args, "fast_path", True):
+            return
+        self._fast_path_decided = True
+        if reason := self._option_obstacle() or obstacle(self.model):
+            logger.warning(f"Taking the plain path: {reason}.")
+            return
+        self.fast_path = FastPath(self.model, self._head(), token_budget(self.args))
+        reference = getattr(self, "ref_model", None)
+        if reference is not None and not obstacle(reference):
+            FastPath(reference, Head(temperature=self._head().temperature, in_fp32=self._head().in_fp32), 2048)
+
+    def _option_obstacle(self: Any) -> str | None:
+        args = self.args
+        sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled or self.accelerator.parallelism_config is not None
+        obstacles = {
+            "sharded ranks must all make the same passes, and plans differ between ranks": sharded,
+            "NEFTune scales its noise by the padded length": args.neftune_noise_alpha is not None,
+            "`torch_compile` would compile again for every plan": args.torch_compile,
+            "`use_liger_kernel` replaces the layers": args.use_liger_kernel,
+            "`compute_loss_func` and label smoothing need the full logits": self.method == "sft"
+            and (self.compute_loss_func is not None or self.label_smoother is not None),
+        }
+        return next((reason for reason, holds in obstacles.items() if holds), None)
+
+    def _tokens_seen(self: Any) -> int:
+        return self._total_train_tokens
+
+    def train(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Train, then log the speed and the peak memory, which are also among the result's metrics."""
+        start, before = time.perf_counter(), self._tokens_seen()
+        try:
+            result = super().train(*args, **kwargs)  # type: ignore[misc]
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise MorphError(memory_advice(self.args)) from error
+        tokens, seconds = self._tokens_seen() - before, time.perf_counter() - start
+        peak = peak_memory(self.args.device) / 1e9
+        result.metrics.update(tokens=tokens, tokens_per_second=tokens / seconds, peak_memory_gb=peak)
+        logger.info(
+            f"{tokens:,} tokens in {seconds:.0f} s: {tokens / seconds:,.0f} tokens/s, peak memory {peak:.2f} GB"
+        )
+        return result
+
+
+def memory_advice(args: Any) -> str:
+    """What to change after running out of memory."""
+    length = "max_length" if hasattr(args, "max_length") else "max_completion_length"
+    advice = {
+        f"lower `max_tokens_per_pass` (now {token_budget(args)})": getattr(args, "fast_path", True),
+        f"lower `per_device_train_batch_size` (now {args.per_device_train_batch_size}) and raise "
+        "`gradient_accumulation_steps`": args.per_device_train_batch_size > 1,
+        "turn on `gradient_checkpointing`": not args.activation_checkpointing,
+        f"lower `{length}` (now {getattr(args, length)})": True,
+        "train an adapter on 4-bit weights: `use_peft`, `load_in_4bit`, `optim: paged_adamw_8bit`": True,
+    }
+    return "Out of memory. In this order, try to:" + "".join(f"\n  {line}" for line, helps in advice.items() if helps)
+
+
+def _is_multimodal(given: dict[str, Any]) -> bool:
+    model, processor = given["model"], given.get("processing_class")
+    if processor is not None:
+        return isinstance(processor, ProcessorMixin)
+    return hasattr(_config(given) if isinstance(model, str) else model.config, "vision_config")
+
+
+def _loading_options(args: Any) -> dict[str, Any]:
+    options = getattr(args, "model_init_kwargs", None) or {}
+    trust = options.get("trust_remote_code", getattr(args, "trust_remote_code", False))
+    return {"revision": options.get("revision"), "trust_remote_code": trust}
+
+
+def _config(given: dict[str, Any]) -> Any:
+    path, options = given["model"], _loading_options(given["args"])
+    load_tokenizer(path, **options)  # says plainly when there is no such model
+    base = adapter_base(path, options["revision"])
+    return AutoConfig.from_pretrained(base or path, **options | ({"revision": None} if base else {}))
+
+
+def _settle_template(given: dict[str, Any], source: str) -> None:
+    """Put the template on the tokenizer before TRL wraps the model, so that an adapter can train its new tokens."""
+    args, model = given["args"], given["model"]
+    options = _loading_options(args)
+    if given.get("processing_class") is None:
+        given["processing_class"] = load_tokenizer(source, **options)
+    tokenizer, template = given["processing_class"], getattr(args, "template", None)
+    if getattr(args, "chat_template_path", None) is None:
+        rows = first_rows(given["train_dataset"])
+        columns = ("prompt", "messages", "conversations", "chosen")
+        turns = any(isinstance(row.get(column), list) for row in rows for column in columns)
+        apply_template(tokenizer, template, turns or wraps(rows, tokenizer, template))
+    elif template not in (None, "auto"):
+        raise MorphError("`template` and `chat_template_path` both choose the template. Give one of them.")
+
+    named = isinstance(model, str)
+    size = (_config(given) if named else model.config).get_text_config().vocab_size
+    tokens = untrained_tokens(tokenizer, source, size, options["trust_remote_code"])
+    if named and (tokens or adapter_base(source, options["revision"])):
+        set_seed(args.seed)
+        options |= {"dtype": "float32", "quantization_config": given.pop("quantization_config", None)}
+        options |= args.model_init_kwargs or {}
+        model = given["model"] = load_weights(source, tokenizer, trainable=True, **options)
+        args.model_init_kwargs = None  # used here; TRL would warn that they are ignored
+    if tokens:
+        given["peft_config"] = train_tokens(model, tokenizer, tokens, given.get("peft_config"))

@@ -1,0 +1,147 @@
+"""Group relative policy optimisation (Shao et al., 2024): TRL's `GRPOTrainer`, with each prompt computed once."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import ProcessorMixin
+from trl import GRPOConfig, GRPOTrainer
+
+from morph_trl.compute.groups import ROW, Batch, Regrouping, idle_rows
+from morph_trl.compute.head import Head
+from morph_trl.compute.sampler import Sampling, generate, unmatched_options
+from morph_trl.errors import MorphError
+from morph_trl.log import logger
+from morph_trl.trainers.base import MorphTrainer
+from morph_trl.trainers.config import MorphArguments
+from morph_trl.trainers.reward_watch import RewardWatch
+
+
+@dataclass
+class MorphGRPOConfig(MorphArguments, GRPOConfig):
+    """`GRPOConfig`, with the additions of `MorphSFTConfig`."""
+
+
+class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
+    """`GRPOTrainer`, with the same arguments.
+
+    Rewards also get `finished`: whether each completion ended by itself. It logs `rewards/none_count` and
+    `rewards/unjudged_rows`, and warns when most groups have equal rewards.
+    """
+
+    method = "grpo"
+    config_class = MorphGRPOConfig
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._watch = RewardWatch()
+        self._regrouping: Regrouping | None = None
+        self._scoring: Batch = {}  # the micro-batch whose loss is being computed
+        self._replaying = False
+        self._samples = self.fast_path is not None and not (self.use_vllm or self.use_transformers_continuous_batching)
+        if self._samples and (options := unmatched_options(self.model.generation_config, self.generation_kwargs)):
+            self._samples = False
+            logger.info(f"Generating with Transformers' `generate`, because of {', '.join(options)}.")
+
+    def _adjust(self, given: dict[str, Any]) -> None:
+        args, tokenizer = given["args"], given.get("processing_class")
+        if tokenizer is None or isinstance(tokenizer, ProcessorMixin) or given.get("environment_factory"):
+            return
+        for key in ("train", "eval"):
+            if isinstance(data := given.get(f"{key}_dataset"), dict):
+                given[f"{key}_dataset"] = {
+                    name: self._prepare_rows(d, tokenizer, args, name) for name, d in data.items()
+                }
+            elif data is not None:
+                given[f"{key}_dataset"] = self._prepare_rows(data, tokenizer, args, key)
+        if hasattr(given.get("train_dataset"), "__len__"):
+            check_prompt_count(len(given["train_dataset"]), args)
+
+    def _head(self) -> Head:
+        args = self.args
+        return Head(("log_probs", "entropy"), self.temperature, args.cast_lm_head_to_fp32, self._entropy_bonus_enabled)
+
+    def _tokens_seen(self) -> int:
+        return self.state.num_input_tokens_seen
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().train(*args, **kwargs)
+        self._watch.close()
+        return result
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], *args: Any, **kwargs: Any) -> Any:
+        if not self._samples:
+            return super()._generate_single_turn(prompt_ids, *args, **kwargs)
+        config = self.generation_config  # TRL's settings, overridden by `generation_kwargs`
+        stops = torch.tensor(config.eos_token_id).flatten().tolist()
+        min_p = self.model.generation_config.min_p if config.min_p is None else config.min_p
+        sampling = Sampling(config.max_new_tokens, stops, config.temperature, config.top_k, config.top_p, min_p)
+        with self.accelerator.autocast():
+            return generate(self.model, prompt_ids, sampling, batch_size=len(prompt_ids)), None, None
+
+    def _calculate_rewards(self, inputs: list[dict], prompts: Any, completions: Any, completion_ids_list: Any) -> Any:
+        ends = [bool(ids) and ids[-1] in self.eos_token_ids for ids in completion_ids_list]
+        inputs = [row | {"finished": finished} for row, finished in zip(inputs, ends, strict=True)]
+        rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
+        if self.model.training:
+            for name, count in self._watch.see(rewards, self.reward_weights, self.num_generations).items():
+                self._metrics["train"][name] = [count]
+        return rewards
+
+    def _generate_and_score_completions(self, inputs: Any) -> Batch:
+        generation = super()._generate_and_score_completions(inputs)
+        if self.model.training:
+            # TRL scores the old policy exactly when a generation outlives one optimizer step.
+            one_step = "old_per_token_logps" not in generation and self.args.steps_per_generation > 1
+            additive = self.loss_type != "bnpo" and self.top_entropy_quantile == 1 and not self._has_batch_terms()
+            regroups = self.fast_path is not None and one_step and additive
+            self._regrouping = Regrouping(generation, self.args.steps_per_generation) if regroups else None
+        return generation
+
+    def _has_batch_terms(self) -> bool:
+        return self.aux_loss_enabled or self._entropy_bonus_enabled
+
+    def _compute_loss(self, model: Any, inputs: Batch) -> torch.Tensor:
+        place = next((i for i, batch in enumerate(self._buffered_inputs or ()) if batch is inputs), None)
+        if self._regrouping is None or place is None or ROW not in inputs:
+            return self._loss_of(model, inputs)
+        metrics, self._metrics = self._metrics, {"train": defaultdict(list)}
+        try:
+            self._scoring = self._regrouping.batches[place]
+            loss = self._loss_of(model, self._scoring)
+        finally:
+            self._metrics, self._scoring = metrics, {}
+        if place == len(self._buffered_inputs) - 1:  # every row has its scores: let TRL log its own micro-batches
+            for self._scoring in self._buffered_inputs:
+                self._replaying = True
+                super()._compute_loss(model, self._scoring)
+            self._replaying, self._scoring = False, {}
+        return loss
+
+    def _loss_of(self, model: Any, inputs: Batch) -> torch.Tensor:
+        if self.fast_path is None or self.beta or self._has_batch_terms():
+            return super()._compute_loss(model, inputs)
+        self.fast_path.idle_rows = idle_rows(inputs)
+        try:
+            return super()._compute_loss(model, inputs)
+        finally:
+            self.fast_path.idle_rows = frozenset()
+
+    def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> Any:
+        if self._regrouping is not None and self._replaying:
+            return *self._regrouping.recall(self._scoring), None
+        log_probs, entropies, aux_loss = super()._get_per_token_logps_and_entropies(*args, **kwargs)
+        if self._regrouping is not None and self._scoring:
+            self._regrouping.keep(self._scoring, log_probs, entropies)
+        return log_probs, entropies, aux_loss
+
+
+def check_prompt_count(prompts: int, args: Any) -> None:
+    """TRL drops the prompts that do not fill a generation, and with too few it would train on nothing."""
+    needed = args.generation_batch_size // args.num_generations
+    if prompts < needed:
+        raise MorphError(
+            f"One generation takes {needed} prompts, and the data has {prompts}. "
+            "Lower `per_device_train_batch_size` or `gradient_accumulation_steps`."
+        )

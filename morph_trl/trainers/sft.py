@@ -1,0 +1,47 @@
+"""Supervised fine-tuning: TRL's `SFTTrainer`, trained on responses only, on the fast path."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trl import SFTConfig, SFTTrainer
+
+from morph_trl.compute.head import Head
+from morph_trl.log import logger
+from morph_trl.trainers.base import MorphTrainer
+from morph_trl.trainers.config import MorphArguments
+
+
+@dataclass
+class MorphSFTConfig(MorphArguments, SFTConfig):
+    """`SFTConfig`, with `fast_path`, `max_tokens_per_pass`, `template`, and a precision that suits the device."""
+
+
+class MorphSFTTrainer(MorphTrainer, SFTTrainer):
+    """`SFTTrainer`, with the same arguments.
+
+    The loss covers each response and the token that ends it, under any chat template. `completion_only_loss=False`
+    trains the prompts too. Rows that are cut or left out are counted before training starts.
+    """
+
+    method = "sft"
+    config_class = MorphSFTConfig
+
+    def _head(self) -> Head:
+        return Head(("log_probs", "entropy", "is_top1"))
+
+    def _prepare_dataset(
+        self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str
+    ) -> Any:
+        tokenised = "input_ids" in (dataset.column_names or ())
+        # A collator of the user's own may read any column of rows that they have tokenised themselves.
+        if self._is_vlm or (tokenised and not args.remove_unused_columns):
+            return super()._prepare_dataset(dataset, processing_class, args, packing, formatting_func, dataset_name)
+        if formatting_func is not None and not tokenised:
+            dataset = dataset.map(lambda row: {args.dataset_text_field: formatting_func(row)})
+            dataset, formatting_func = dataset.select_columns([args.dataset_text_field]), None
+        dataset = self._prepare_rows(dataset, processing_class, args, dataset_name, packing)
+        if packing and args.packing_strategy == "wrapped":
+            logger.warning("With `packing_strategy='wrapped'` examples attend to each other. 'bfd' keeps them apart.")
+        if packing or formatting_func is not None:
+            return super()._prepare_dataset(dataset, processing_class, args, packing, formatting_func, dataset_name)
+        return dataset.shuffle(seed=args.seed) if args.shuffle_dataset else dataset
