@@ -14,9 +14,10 @@ def text_of(completion: Completion | None) -> str:
         return ""
     if isinstance(completion, str):
         return completion
-    if not isinstance(completion, Sequence) or not all(isinstance(message, dict) for message in completion):
+    messages: Any = completion
+    if not isinstance(messages, list | tuple) or not all(isinstance(message, dict) for message in messages):
         raise MorphError(f"A completion must be text or a list of messages, not {completion!r:.60}.")
-    replies = [message.get("content") for message in completion if message.get("role", "assistant") == "assistant"]
+    replies = [message.get("content") for message in messages if message.get("role", "assistant") == "assistant"]
     content = replies[-1] if replies else ""
     if isinstance(content, list):
         return "".join(part.get("text") or "" for part in content)
