@@ -87,7 +87,7 @@ def read_source(
             problem.error &= problem.kind != "broken"
     counts = Counter(saved["counts"])
     rows = len(dataset) + counts["broken"] + counts["unreadable"]
-    places = np.memmap(folder / "places.bin", np.int64, "r").reshape(-1, 2) if len(dataset) else []
+    places: Any = np.memmap(folder / "places.bin", np.int64, "r").reshape(-1, 2) if len(dataset) else []
     kind = kind_of(dataset.column_names)
     return Reading(
         origin.name, dataset, kind, saved["shapes"], origin.encodings, rows, problems, counts, origin.files, places

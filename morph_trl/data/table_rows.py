@@ -22,7 +22,8 @@ _QUOTED = re.compile(r'"[^"]*+(?:""[^"]*+)++"|"(?:[^"]|"")*+')
 def table_rows(stream: TextIO, tsv: bool, names: Iterable[str]) -> Rows:
     """Rows as dicts. `names` are columns that the caller expects, which helps to find the header."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW))
-    lines, head, filled = numbered(stream), [], 0
+    head: list[tuple[int, str]] = []
+    lines, filled = numbered(stream), 0
     for entry in lines:
         if entry[1].strip() or head:
             head.append(entry)
