@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -32,8 +33,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     reading = parser.add_argument_group("reading")
     reading.add_argument("--dataset_config", metavar="NAME", help="the configuration of a Hub dataset")
-    reading.add_argument("--split", default="train", help="the split of --data (default: train)")
-    reading.add_argument("--eval_split", metavar="SPLIT", help="the split of --eval_data (default: test)")
+    reading.add_argument("--split", default="train", help="the split of --data on the Hub (default: train)")
+    reading.add_argument("--eval_split", metavar="SPLIT", help="the split of --eval_data on the Hub (default: test)")
     reading.add_argument("--columns", metavar="MAPPING", help="our names to the data's: '{prompt: en, completion: vi}'")
     reading.add_argument("--encoding", help="of text files, in place of the one detected")
     reading.add_argument("--skip_broken", action="store_true", help="count broken rows as left out, not as errors")
@@ -104,7 +105,12 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
     for name in given:
         if method not in methods[name]:
             raise MorphError(f"--{name} has no effect on {method.upper()} data. Leave it out.")
-    held_out = read_dataset(args.eval_data, split=args.eval_split or "test", **options) if args.eval_data else None
+    held_out = None
+    if args.eval_data:
+        part = {"split": "train", "config": None} if Path(args.eval_data).exists() else {"split": "test"}
+        held_out = read_dataset(
+            args.eval_data, **options | part | ({"split": args.eval_split} if args.eval_split else {})
+        )
     tokenizer = load_tokenizer(args.model, trust_remote_code=args.trust_remote_code)
     return inspect_reading(reading, tokenizer, method, settings, args.show, held_out)
 

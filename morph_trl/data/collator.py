@@ -113,8 +113,9 @@ class MorphCollator:
         examples = encoder(rows)
         for index, (row, example) in enumerate(zip(rows, examples, strict=True)):
             # Tokens from TRL that are the start of ours show that the SFTConfig has a smaller max_length.
+            # One token more proves nothing: it may be the stop that a template leaves out.
             theirs, ours = row.get("input_ids") or [], example.ids.get("input_ids", [])
-            if theirs and len(theirs) < len(ours) and ours[: len(theirs)] == theirs:
+            if theirs and len(theirs) + 1 < len(ours) and ours[: len(theirs)] == theirs:
                 shorter = replace(self.settings, max_length=len(theirs))
                 (examples[index],) = Encoder(self.tokenizer, form, shorter, encoder.wrap)([row])
         return examples
@@ -157,6 +158,6 @@ class MorphCollator:
     def _require_chatml_tokens(self) -> None:
         if not set(CHATML_TOKENS) <= set(self.tokenizer.get_vocab()):
             raise MorphError(
-                "ChatML needs two tokens that this model lacks. Pass template='chatml' and model=model to MorphCollator, "
-                "which then grows the embeddings, or template='user_assistant', which needs none."
+                "ChatML needs two tokens that this model lacks. Pass template='chatml' and model=model to "
+                "MorphCollator, which then grows the embeddings, or choose template='user_assistant'."
             )

@@ -115,7 +115,8 @@ def question_digest(row: Row, text_field: str) -> int:
             turns = as_messages(row[column], "user")
         except MorphError:
             return 0
-        return digest([" ".join(turn["content"].split()) for turn in turns if turn["role"] == "user"])
+        asked = [" ".join(turn["content"].split()) for turn in turns if turn["role"] == "user"]
+        return digest(asked) if any(asked) else 0
     return 0
 
 
@@ -179,7 +180,7 @@ class Encoder:
             turns = row["messages"] if "messages" in row else row["conversations"]
             if isinstance(turns, str):
                 raise MorphError("the conversation is a string, not a list of messages; `read_dataset` parses those")
-            return [self._mark_answer(row, [], turns or [], "answer", example)]
+            return [self._mark_answer(row, _sharegpt_system(row), turns or [], "answer", example)]
         return [self._mark_answer(row, row["prompt"], row["completion"], "answer", example)]
 
     def _mark_prompt(self, row: Row) -> Marked:
@@ -239,7 +240,8 @@ class Encoder:
         if row.get("labels") is not None:
             return ids, row["labels"]
         labels = ids
-        for column in ("completion_mask", "assistant_masks"):
+        whole = self.settings.completion_only_loss is False
+        for column in ("assistant_masks",) if whole else ("completion_mask", "assistant_masks"):
             if row.get(column) is not None:
                 labels = [label if bit else IGNORE for label, bit in zip(labels, row[column], strict=False)]
         return ids, labels
@@ -288,9 +290,16 @@ class Encoder:
         example.ids = {"prompt_ids": chosen[:start], "chosen_ids": chosen[start:], "rejected_ids": rejected[start:]}
 
 
+def _sharegpt_system(row: Row) -> list[Message]:
+    """The system turn that a raw ShareGPT row keeps in a column of its own."""
+    return [{"role": "system", "content": row["system"]}] if row.get("conversations") and row.get("system") else []
+
+
 def _split_pair(row: Row) -> tuple[Any, Any, Any]:
     """A pair's prompt and answers. Where each side repeats the prompt, it is what they share, as in TRL."""
     prompt = row["prompt"] if "prompt" in row else row.get("conversations")
+    if isinstance(prompt, list):
+        prompt = _sharegpt_system(row) + prompt
     chosen, rejected = row["chosen"], row["rejected"]
     if not chosen or not rejected:
         return prompt or "", chosen or None, rejected or None

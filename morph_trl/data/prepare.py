@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -75,7 +76,7 @@ def survey(
     rows = first_rows(dataset, STREAM_SAMPLE) if streamed else first_rows(dataset)
     if not rows:
         raise MorphError("The dataset has no rows.")
-    encoder, summary = plan(rows, tokenizer, method, settings)
+    encoder, summary = _plan(rows, tokenizer, method, settings)
     outputs = OUTPUTS[method]
     carried = [column for column in CARRIED.get(encoder.form, ()) if column in rows[0]]
 
@@ -101,7 +102,7 @@ def survey(
     return prepared, summary
 
 
-def plan(
+def _plan(
     rows: list[Row], tokenizer: PreTrainedTokenizerBase, method: str, settings: Settings
 ) -> tuple[Encoder, Summary]:
     """Choose the columns and the template from the first rows."""
@@ -138,8 +139,8 @@ def plan(
         "GRPO does not put the `tools` column in the prompt": method == "grpo" and any(r.get("tools") for r in rows),
     }
     summary.notes = [note for note, applies in notes.items() if applies]
-    if form == "tokens" and settings.completion_only_loss is False:
-        summary.notes.append("the rows are tokenised already: their labels and masks are used as given")
+    if form == "tokens" and "labels" in rows[0] and settings.completion_only_loss is not None:
+        summary.notes.append("the rows are tokenised already: their labels are used as given")
     return Encoder(tokenizer, form, settings, wrap), summary
 
 
@@ -200,7 +201,7 @@ def _cache_key(dataset: Dataset, encoder: Encoder) -> str:
     tokenizer = encoder.tokenizer
     # A sample shows what the vocabulary does not: whether BOS is added, or a template that prints today's date.
     sample = [encode_prompt(tokenizer, "a")]
-    if tokenizer.chat_template and encoder.form not in ("text", "tokens"):
+    with suppress(MorphError):  # there may be no template
         sample.append(encode_prompt(tokenizer, [{"role": "user", "content": "a"}]))
     backend = getattr(tokenizer, "backend_tokenizer", None)
     vocabulary = backend.to_str() if backend is not None else sorted(tokenizer.get_vocab().items())

@@ -57,14 +57,16 @@ class Summary:
         return self.trained_tokens / self.tokens if self.tokens else 0.0
 
     def histogram(self, bins: int = 10) -> list[dict[str, int]]:
-        """Row counts over equal ranges of length, both ends included."""
+        """Row counts over equal ranges of length, both ends included. The last range stretches to take any outliers."""
         if not self.lengths.size:
             return []
-        low = int(self.lengths.min())
-        width = (int(self.lengths.max()) - low) // bins + 1
+        low, longest = int(self.lengths.min()), int(self.lengths.max())
+        width = (int(np.percentile(self.lengths, 99)) - low) // bins + 1
+        counts = np.bincount(np.minimum((self.lengths - low) // width, bins))
+        highs = [low + index * width - 1 for index in range(1, len(counts))] + [longest]
         return [
-            {"low": low + index * width, "high": low + (index + 1) * width - 1, "rows": int(count)}
-            for index, count in enumerate(np.bincount((self.lengths - low) // width))
+            {"low": low + index * width, "high": high, "rows": int(count)}
+            for index, (high, count) in enumerate(zip(highs, counts, strict=True))
         ]
 
     def short(self) -> str:
