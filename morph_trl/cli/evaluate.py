@@ -96,7 +96,9 @@ def _on_references(args: argparse.Namespace, names: list[str]) -> tuple[list[str
         else:
             logger.info(f"{names[0]} names no model that it was trained from. To compare, give that model first.")
     for name in names[:-1]:
-        load_tokenizer(name, trust_remote_code=args.trust_remote_code)
+        vocabulary = load_tokenizer(name, trust_remote_code=args.trust_remote_code).get_vocab()
+        if not vocabulary.items() <= trained.get_vocab().items():
+            logger.warning("The two models have different tokenizers, so their losses per token do not compare.")
     return names, lambda model, tokenizer: references.evaluate(model, tokenizer, decoding)
 
 

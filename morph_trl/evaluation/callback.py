@@ -6,9 +6,9 @@ from transformers import TrainerCallback
 
 from morph_trl.errors import unknown
 from morph_trl.evaluation.completions import Decoding, first_rows
-from morph_trl.evaluation.running import evaluate
 from morph_trl.evaluation.references import References
 from morph_trl.evaluation.results import Evaluation
+from morph_trl.evaluation.running import evaluate
 
 
 class EvaluationCallback(TrainerCallback):

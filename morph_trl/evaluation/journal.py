@@ -28,8 +28,8 @@ class Journal:
         self.batches: list[dict[str, Any]] = []
         if self.path.exists():
             header, batches = self._read()
-            # Deleting the output is how a user starts again.
-            if self.output.exists():
+            # Deleting the output is how a user starts again. With no row mined, new settings lose nothing either.
+            if self.output.exists() and (header == self.header or any(batch["rows"] for batch in batches)):
                 self._check_settings(header["settings"])
                 self.batches = batches
         if self.output.exists() and not self._rows().startswith(self.output.read_bytes()):

@@ -11,10 +11,10 @@ from tqdm.auto import tqdm
 
 from morph_trl.errors import MorphError, unknown
 from morph_trl.evaluation.completions import Decoding, first_rows, with_template
-from morph_trl.evaluation.running import generate_and_grade
 from morph_trl.evaluation.files import is_first_process, json_lines
 from morph_trl.evaluation.journal import Journal
 from morph_trl.evaluation.measures import Row
+from morph_trl.evaluation.running import generate_and_grade
 from morph_trl.log import logger
 
 COUNTS = {
@@ -151,7 +151,7 @@ def mine(model: Any, tokenizer: Any, task: Any, output: str | Path, **settings: 
 
 def _training_row(**answers: Row) -> Row:
     source = next(iter(answers.values()))
-    row = {name: source[name] for name in ("prompt", "tools") if name in source}
+    row: Row = {name: source[name] for name in ("prompt", "tools") if name in source}
     for name, sample in answers.items():
         text = sample["completion"]
         row[name] = text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]

@@ -5,6 +5,7 @@ from base64 import b64encode
 from dataclasses import dataclass, field
 from importlib.resources import files
 from io import BytesIO
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +71,7 @@ def _by_prompts(evaluated: Evaluated) -> list[Evaluated]:
 
 def _results(group: Evaluated) -> dict[str, Any]:
     (first_name, first), (last_name, last) = group[0], group[-1]
-    steps = [{}] + [compare(group[index - 1][1], group[index][1]) for index in range(1, len(group))]
+    steps: list[dict[str, Any]] = [{}, *(compare(old, new) for (_, old), (_, new) in pairwise(group))]
     overall = compare(first, last) if len(group) > 1 else None
     ends = [group[0], group[-1]] if len(group) > 1 else group
     return {
