@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from morph_trl.data.examples import Example, Settings, question_digest
+from morph_trl.data.examples import Example, question_digest
 from morph_trl.data.problems import Problem
+from morph_trl.data.settings import Settings
 from morph_trl.data.summary import LISTED, PHRASES, Locate, Summary
 from morph_trl.data.templates import first_rows
 from morph_trl.errors import MorphError

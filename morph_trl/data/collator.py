@@ -10,8 +10,9 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from morph_trl.data.accounts import Tally
 from morph_trl.data.chat import ending
-from morph_trl.data.examples import Encoder, Example, Row, Settings, form_of
+from morph_trl.data.examples import Encoder, Example, Row
 from morph_trl.data.masks import IGNORE
+from morph_trl.data.settings import Settings, form_of
 from morph_trl.data.templates import CHATML_TOKENS, apply_template, is_named, stop_token_ids, wraps
 from morph_trl.errors import MorphError
 from morph_trl.log import logger

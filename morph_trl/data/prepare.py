@@ -12,7 +12,8 @@ import datasets
 from datasets import Dataset, Features, IterableDataset, List, Value
 
 from morph_trl.data.accounts import NUMBERS, STREAM_SAMPLE, Tally, account, eval_questions
-from morph_trl.data.examples import OUTPUTS, Encoder, Row, Settings, digest, form_of, question_digest
+from morph_trl.data.examples import Encoder, Row, digest, question_digest
+from morph_trl.data.settings import OUTPUTS, Settings, form_of
 from morph_trl.data.summary import Locate, Summary
 from morph_trl.data.templates import (
     apply_template,
@@ -205,7 +206,10 @@ def _cache_key(dataset: Dataset, encoder: Encoder) -> str:
         sample.append(encode_prompt(tokenizer, [{"role": "user", "content": "a"}]))
     backend = getattr(tokenizer, "backend_tokenizer", None)
     vocabulary = backend.to_str() if backend is not None else sorted(tokenizer.get_vocab().items())
-    code = [Path(__file__).with_name(f"{name}.py").read_bytes() for name in ("chat", "masks", "examples", "prepare")]
+    code = [
+        Path(__file__).with_name(f"{name}.py").read_bytes()
+        for name in ("chat", "masks", "examples", "settings", "prepare")
+    ]
     settings = replace(encoder.settings, num_proc=None, skip_broken=False, template=None)
     tokens = (vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens, sample)
     return f"{digest((dataset._fingerprint, encoder.form, encoder.wrap, settings, tokens, code)):016x}"

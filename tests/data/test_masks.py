@@ -5,7 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from morph_trl.data.examples import Encoder, Settings
+from morph_trl.data.examples import Encoder
+from morph_trl.data.settings import Settings
 from morph_trl.data.templates import encode_prompt, stop_token_ids
 from tests.data.spans import END, EOS, assistant, prepared, published, sentencepiece_like, system, trained, user
 from tests.tiny import tiny_model, tiny_tokenizer
