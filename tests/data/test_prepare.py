@@ -1,5 +1,6 @@
 import json
 import math
+import os
 
 import pytest
 from datasets import Dataset, DatasetDict
@@ -233,7 +234,8 @@ def test_the_cache_follows_content_tokenizer_and_settings(monkeypatch):
     assert encodes(max_length=500) and encodes(template="qa") and encodes(completion_only_loss=False)
 
 
-def test_several_processes_give_the_same_rows():
+def test_several_processes_give_the_same_rows(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ)  # `map` leaves a copy in its place, which rich does not see
     rows = [{"prompt": f"Q{n}", "completion": "in parallel"} for n in range(6)]
     assert prepared(rows, tiny_tokenizer(), num_proc=2)[0] == prepared(rows, tiny_tokenizer(), max_length=99)[0]
 
