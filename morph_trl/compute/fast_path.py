@@ -6,6 +6,7 @@ from typing import Any
 
 from trl.trainer.utils import FusedCausalLMOutput
 
+from morph_trl.compute.allocator import keep_freed_memory
 from morph_trl.compute.backbone import accept_layouts, causal_lm
 from morph_trl.compute.head import Head
 from morph_trl.compute.kernels import use_lean_layers
@@ -31,6 +32,7 @@ class FastPath:
         lm = causal_lm(model)
         accept_layouts(lm)
         use_lean_layers(lm)
+        keep_freed_memory()
         plain = lm.forward
 
         @wraps(type(lm).forward)

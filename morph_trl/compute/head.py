@@ -27,6 +27,7 @@ class Head:
     temperature: float = 1.0
     in_fp32: bool = False
     entropy_needs_grad: bool = False
+    summed: bool = False  # the loss is the sum of the log-probabilities times one factor
 
     def score(self, lm: Any, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Each of `outputs` [tokens], for `hidden` [tokens, hidden] and `targets` [tokens]."""

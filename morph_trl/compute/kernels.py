@@ -52,45 +52,58 @@ def plain_lora(layer: Any) -> tuple[Tensor, Tensor, float, Any] | None:
     return layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name], layer.lora_dropout[name]
 
 
-def _lora_forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    lora, base = plain_lora(self), self.base_layer
+def _lean_lora(layer: Any, x: Tensor, up: Tensor | None = None) -> Tensor | None:
+    """The layer's output for `x`, or for silu(x) * up; None if the layer is of a kind that needs PEFT's code."""
+    lora, base = plain_lora(layer), layer.base_layer
     frozen = not base.weight.requires_grad and (base.bias is None or not base.bias.requires_grad)
-    if lora is None or args or kwargs or not frozen or not _applies(x, base.weight, lora[0]):
-        return type(self).forward(self, x, *args, **kwargs)
+    if lora is None or not frozen or not _applies(x, base.weight, lora[0]):
+        return None
     a, b, scale, dropout = lora
-    dropped = dropout(x) if self.training and getattr(dropout, "p", 0) else None
-    return _Lora.apply(x, dropped, base.weight, base.bias, a, b, scale)
+    rate = getattr(dropout, "p", 0) if dropout.training else 0
+    if not rate:
+        return _Lora.apply(x, up, None, base.weight, base.bias, a, b, scale)
+    kept = torch.empty(x.shape, dtype=torch.bool).bernoulli_(1 - rate).flatten(0, -2)
+    return _Lora.apply(x, up, kept, base.weight, base.bias, a, b, scale / (1 - rate) if rate < 1 else 0)
+
+
+def _lora_forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    out = None if args or kwargs else _lean_lora(self, x)
+    return type(self).forward(self, x, *args, **kwargs) if out is None else out
 
 
 class _Lora(torch.autograd.Function):
-    """x W' + scale (x A') B', the low-rank term accumulated into the large product in both directions."""
+    """u W' + scale ((u * kept) A') B', where u is x, or silu(x) * up if `up` is given.
+
+    The low-rank term accumulates into the large product in both directions. Neither u nor its dropped copy is saved.
+    """
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, dropped: Tensor | None, w: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
-    ) -> Tensor:
-        source = (x if dropped is None else dropped).flatten(0, -2)
-        low = (source @ a.T).mul_(scale)  # [tokens, rank]
+    def forward(ctx: Any, x: Tensor, up: Tensor | None, kept: Tensor | None, *layer: Any) -> Tensor:
+        w, bias, a, b, scale = layer
+        u = (x if up is None else silu(x).mul_(up)).flatten(0, -2)
+        low = ((u if kept is None else u * kept) @ a.T).mul_(scale)  # [tokens, rank]
         out = x.new_empty(*x.shape[:-1], len(w))
-        torch.mm(x.flatten(0, -2), w.T, out=out.view(-1, len(w))).addmm_(low, b.T)
-        ctx.save_for_backward(source, low, w, a, b)
-        ctx.scale, ctx.shape, ctx.dropped = scale, x.shape, dropped is not None
+        torch.mm(u, w.T, out=out.view(-1, len(w))).addmm_(low, b.T)
+        ctx.save_for_backward(x, up, kept, low, w, a, b)
+        ctx.scale = scale
         return out if bias is None else out.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        source, low, w, a, b = ctx.saved_tensors
+        x, up, kept, low, w, a, b = ctx.saved_tensors
         upstream = upstream.flatten(0, -2)
+        activated = None if up is None else silu(x)
+        u = (x if activated is None else activated * up).flatten(0, -2)
         d_low = (upstream @ b).mul_(ctx.scale)
-        d_x = d_dropped = None
-        if ctx.needs_input_grad[0]:
-            d_x = upstream @ w
-            if ctx.dropped:
-                d_dropped = (d_low @ a).view(ctx.shape)
-            else:
-                d_x.addmm_(d_low, a)
-            d_x = d_x.view(ctx.shape)
-        return d_x, d_dropped, None, None, d_low.T @ source, (low.T @ upstream).T, None
+        d_a, d_b = d_low.T @ (u if kept is None else u * kept), (low.T @ upstream).T
+        d_x = d_up = None
+        if any(ctx.needs_input_grad[:2]):
+            d_u = upstream @ w
+            d_x = (d_u.addmm_(d_low, a) if kept is None else d_u.add_((d_low @ a).mul_(kept))).view(x.shape)
+            if activated is not None:
+                d_up = activated.mul_(d_x)
+                torch.ops.aten.silu_backward(d_x.mul_(up), x, grad_input=d_x)
+        return d_x, d_up, None, None, None, d_a, d_b, None
 
 
 def _norm_forward(self: Any, x: Tensor) -> Tensor:
@@ -104,7 +117,7 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        inverse = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        inverse = torch.linalg.vector_norm(x, dim=-1, keepdim=True).pow_(2).div_(x.shape[-1]).add_(epsilon).rsqrt_()
         ctx.save_for_backward(x, weight, inverse)
         return (x * inverse).mul_(weight)
 
@@ -117,22 +130,8 @@ class _Norm(torch.autograd.Function):
 
 
 def _mlp_forward(self: Any, x: Tensor) -> Tensor:
-    if not _applies(x):
-        return type(self).forward(self, x)
-    return self.down_proj(_Gate.apply(self.gate_proj(x), self.up_proj(x)))
-
-
-class _Gate(torch.autograd.Function):
-    """silu(gate) * up, without saving silu(gate)."""
-
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return silu(gate).mul_(up)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
-        gate, up = ctx.saved_tensors
-        d_gate = upstream * up
-        torch.ops.aten.silu_backward(d_gate, gate, grad_input=d_gate)
-        return d_gate, silu(gate).mul_(upstream)
+    gate, up, down = self.gate_proj(x), self.up_proj(x), self.down_proj
+    # The gate fuses into the down projection, unless that has been replaced or somebody is watching it.
+    ours = getattr(down.forward, "__func__", None) is _lora_forward
+    out = _lean_lora(down, gate, up) if ours and not down._forward_hooks and not down._forward_pre_hooks else None
+    return down(silu(gate) * up) if out is None else out

@@ -16,6 +16,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import GenerationConfig, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from morph_trl.compute.allocator import keep_freed_memory
 from morph_trl.compute.attention import TreeLayout
 from morph_trl.compute.backbone import accept_layouts, causal_lm, has_absolute_positions, obstacle, run_backbone
 from morph_trl.compute.folding import folded
@@ -87,6 +88,7 @@ def generate(
     else:
         accept_layouts(lm)
         use_lean_layers(lm)
+        keep_freed_memory()
     # Equal prompts land in one batch, and prompts of like length waste the least cache.
     order = sorted(range(len(prompts)), key=lambda i: (len(prompts[i]), prompts[i]))
     batches = np.array_split(order, -(-len(order) // batch_size))

@@ -1,6 +1,6 @@
 """Per-token scores of a padded or packed batch, computed from a plan: what TRL's fused forward returns, for less."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -84,7 +84,8 @@ def score_batch(
 ) -> dict[str, Tensor]:
     """The head's outputs [rows, columns - 1], zero where nothing is scored, and `aux_loss` if `balance_loss`.
 
-    `idle_rows` are scored without a gradient.
+    Memory follows `budget`: all passes but one give up their activations, and are recomputed in the backward pass
+    unless the head is `summed`. `idle_rows` are scored without a gradient.
     """
     tokens, targets = input_ids.cpu().numpy(), labels.cpu().numpy()
     mask, positions = (None if x is None else x.cpu().numpy() for x in (attention_mask, position_ids))
@@ -96,17 +97,26 @@ def score_batch(
     width, device = tokens.shape[1] - 1, input_ids.device
     places, scores, routed = [], [], []
     for idle in (True, False):
+        training = torch.is_grad_enabled() and not idle
         part = [span for span in spans if (span.batch_row in idle_rows) == idle]
-        if not part:
-            continue
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not idle):
-            hidden, place = [], []
-            for members, states, router_logits in _passes(lm, part, budget, device, balance_loss):
-                hidden.append(states)
-                routed.append(router_logits)
-                place += [span.batch_row * width + span.column + span.scored for span in members]
-            places.append(torch.from_numpy(np.concatenate(place)).to(device))
-            scores.append(head.score(lm, torch.cat(hidden), labels[:, 1:].flatten()[places[-1]]))
+        plans = plan_passes([span.row for span in part], budget if training else INFERENCE_BUDGET)
+        # Only the largest pass keeps its activations. It runs last, so that the backward pass frees them first.
+        plans.sort(key=lambda plan: len(plan.tokens))
+        for plan in plans:
+            members = [part[member] for member in plan.members]
+            place = np.concatenate([span.batch_row * width + span.column + span.scored for span in members])
+            places.append(torch.from_numpy(place).to(device))
+            scored = np.concatenate([path[span.scored] for path, span in zip(plan.paths, members, strict=True)])
+            run = partial(_run, lm, plan, torch.from_numpy(scored).to(device), balance_loss)
+            # `checkpoint` restores the random state of the devices on which it finds a tensor argument.
+            flat, must_free = torch.from_numpy(plan.tokens).to(device), training and plan is not plans[-1]
+            settled = must_free and head.summed and not balance_loss
+            with torch.set_grad_enabled(training):
+                states, *logits = checkpoint(run, flat, use_reentrant=False) if must_free and not settled else run(flat)
+                scores.append(head.score(lm, states, labels[:, 1:].flatten()[places[-1]]))
+                if settled:
+                    scores[-1] = _settle(lm, scores[-1])
+            routed.append(logits)
     result = {}
     for name in head.outputs:
         values = torch.cat([score[name] for score in scores])
@@ -120,26 +130,28 @@ def score_batch(
     return result
 
 
-def _passes(
-    lm: Any, spans: list[Span], budget: int, device: torch.device, routing: bool
-) -> Iterator[tuple[list[Span], Tensor, list[Tensor]]]:
-    """For each pass: its spans, their scored hidden states, and each layer's router logits for all their tokens.
+def _settle(lm: Any, scores: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Run a pass's backward now, which frees its activations at no cost in recomputation."""
+    parameters = [parameter for parameter in lm.parameters() if parameter.requires_grad]
+    gradients = torch.autograd.grad(scores["log_probs"].sum(), parameters, allow_unused=True)
+    scores = {name: values.detach() for name, values in scores.items()}
+    return scores | {"log_probs": _Settled.apply(scores["log_probs"], gradients, *parameters)}
 
-    Only the largest pass keeps its activations. It runs last, so the backward pass frees them first, and then
-    recomputes the other passes one at a time: memory follows the budget, whatever the loss does with the scores.
-    """
-    training = torch.is_grad_enabled()
-    plans = plan_passes([span.row for span in spans], budget if training else min(budget, INFERENCE_BUDGET))
-    plans.sort(key=lambda plan: len(plan.tokens))
-    for plan in plans:
-        members = [spans[member] for member in plan.members]
-        scored = np.concatenate([path[span.scored] for path, span in zip(plan.paths, members, strict=True)])
-        run = partial(_run, lm, plan, torch.from_numpy(scored).to(device), routing)
-        # `checkpoint` restores the random state of the devices on which it finds a tensor argument.
-        tokens = torch.from_numpy(plan.tokens).to(device)
-        recomputed = training and plan is not plans[-1]
-        states, *router_logits = checkpoint(run, tokens, use_reentrant=False) if recomputed else run(tokens)
-        yield members, states, router_logits
+
+class _Settled(torch.autograd.Function):
+    """Log-probabilities whose sum's gradient is known. The loss may only scale them, all by one factor."""
+
+    @staticmethod
+    def forward(ctx: Any, log_probs: Tensor, gradients: tuple[Tensor | None, ...], *parameters: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return log_probs.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        if upstream.min() < upstream.max():
+            raise RuntimeError("The loss weights its tokens unequally, which `Head.summed` rules out.")
+        gradients, ctx.gradients = ctx.gradients, None
+        return None, None, *(None if gradient is None else gradient * upstream[0] for gradient in gradients)
 
 
 def _run(lm: Any, plan: Plan, scored: Tensor, routing: bool, tokens: Tensor) -> tuple[Tensor, ...]:

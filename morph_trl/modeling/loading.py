@@ -62,7 +62,7 @@ def load_weights(path: Source, tokenizer: Any, *, trainable: bool = False, **opt
     options = {name: value for name, value in options.items() if value is not None}
     base = adapter_base(path, options.get("revision"))
     revision = options.pop("revision", None) if base else None
-    if base and (pinned := _record(path).get("base_revision")):
+    if base and (pinned := base_revision(path)):
         options["revision"] = pinned
     model = AutoModelForCausalLM.from_pretrained(base or str(path), **options)
     keep_4bit_trainable(model)
@@ -107,6 +107,11 @@ def adapter_base(path: Source, revision: str | None = None) -> str | None:
 def base_of(path: Source) -> str | None:
     """The pretrained model that `path` descends from, or None if that is not known."""
     return adapter_base(path) or _record(path).get("base_model")
+
+
+def base_revision(path: Source) -> str | None:
+    """The revision of the base that the adapter at `path` was trained on, if one was asked for."""
+    return _record(path).get("base_revision")
 
 
 def fingerprint(path: Source) -> str:

@@ -32,10 +32,10 @@ class MorphTrainer:
     method: ClassVar[str]
     config_class: ClassVar[type]
     fast_path: FastPath | None = None
-    # Set by a caller that has checked the training data already, and has reported it with files and lines.
-    _checked_settings: ClassVar[dict[str, Any] | None] = None
 
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: Any, *args: Any, _reported: dict[str, Any] | None = None, **kwargs: Any) -> None:
+        # From a recipe, which has reported on the data already, with files and lines: how it read them.
+        self._reported = _reported
         given = dict(inspect.signature(super().__init__).bind(*args, **kwargs).arguments)
         model = given["model"]
         source = model if isinstance(model, str) else model.name_or_path
@@ -58,11 +58,11 @@ class MorphTrainer:
         """What TRL's trainer asks of its fused head."""
         raise NotImplementedError
 
-    def _prepare_rows(self, dataset: Any, tokenizer: Any, args: Any, name: str, packing: bool | None = None) -> Any:
-        settings = data_settings(args, packing=packing, **self._checked_settings or {})
+    def _prepare_rows(self: Any, dataset: Any, tokenizer: Any, args: Any, name: str, packing: bool | None = None) -> Any:
+        settings = data_settings(args, packing=packing, **self._reported or {})
         with PartialState().local_main_process_first():
             dataset, summary = prepare(dataset, tokenizer, self.method, settings)
-        if self._checked_settings is None:
+        if self._reported is None:
             logger.info(summary.short() if name == "train" else f"[{name}] {summary.short()}")
         return dataset
 
@@ -73,10 +73,11 @@ class MorphTrainer:
         if reason := self._option_obstacle() or obstacle(self.model):
             logger.warning(f"Taking the plain path: {reason}.")
             return
-        self.fast_path = FastPath(self.model, self._head(), token_budget(self.args))
+        head = self._head()
+        self.fast_path = FastPath(self.model, head, token_budget(self.args, head.summed))
         reference = getattr(self, "ref_model", None)
         if reference is not None and not obstacle(reference):
-            FastPath(reference, Head(temperature=self._head().temperature, in_fp32=self._head().in_fp32), 2048)
+            FastPath(reference, Head(temperature=head.temperature, in_fp32=head.in_fp32), self.fast_path.budget)
 
     def _option_obstacle(self: Any) -> str | None:
         args = self.args
@@ -102,7 +103,7 @@ class MorphTrainer:
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            raise MorphError(memory_advice(self.args)) from error
+            raise MorphError(memory_advice(self.args, self.fast_path and self.fast_path.budget)) from error
         tokens, seconds = self._tokens_seen() - before, time.perf_counter() - start
         peak = peak_memory(self.args.device) / 1e9
         result.metrics.update(tokens=tokens, tokens_per_second=tokens / seconds, peak_memory_gb=peak)
@@ -112,11 +113,11 @@ class MorphTrainer:
         return result
 
 
-def memory_advice(args: Any) -> str:
+def memory_advice(args: Any, budget: int | None) -> str:
     """What to change after running out of memory."""
     length = "max_length" if hasattr(args, "max_length") else "max_completion_length"
     advice = {
-        f"lower `max_tokens_per_pass` (now {token_budget(args)})": getattr(args, "fast_path", True),
+        f"lower `max_tokens_per_pass` (now {budget})": budget,
         f"lower `per_device_train_batch_size` (now {args.per_device_train_batch_size}) and raise "
         "`gradient_accumulation_steps`": args.per_device_train_batch_size > 1,
         "turn on `gradient_checkpointing`": not args.activation_checkpointing,

@@ -23,8 +23,8 @@ class MorphArguments:
     max_tokens_per_pass: int | None = field(
         default=None,
         metadata={
-            "help": "On the fast path, the most tokens whose activations are held at once; the rest of a batch is "
-            "recomputed. Default: 2048 on a CPU or MPS without checkpointing, else 16384."
+            "help": "On the fast path, the most tokens whose activations are held at once. "
+            "Default: 16384 on CUDA, and 1024 to 8192 elsewhere."
         },
     )
     template: str | None = field(
@@ -50,11 +50,13 @@ class MorphArguments:
         super().__post_init__()  # type: ignore[misc]
 
 
-def token_budget(args: Any) -> int:
+def token_budget(args: Any, splits_for_free: bool) -> int:
     if budget := getattr(args, "max_tokens_per_pass", None):
         return budget
-    # Recomputing costs time, so the default is tight only where running out of memory takes the machine down.
-    return 16384 if args.device.type == "cuda" or args.activation_checkpointing else 2048
+    if args.device.type == "cuda":
+        return 16384
+    # Here running out of memory takes the machine down. Checkpointing leaves room, and recomputing costs time.
+    return 1024 if splits_for_free else 8192 if args.activation_checkpointing else 2048
 
 
 def data_settings(args: Any, skip_broken: bool = False, packing: bool | None = None) -> Settings:

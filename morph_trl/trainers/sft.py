@@ -27,7 +27,13 @@ class MorphSFTTrainer(MorphTrainer, SFTTrainer):
     config_class = MorphSFTConfig
 
     def _head(self) -> Head:
-        return Head(("log_probs", "entropy", "is_top1"))
+        args = self.args
+        plain_loss = args.loss_type == "nll" and type(self).compute_loss is SFTTrainer.compute_loss
+        # A pass that runs its backward early keeps a copy of the gradients, and gets no loss scaling.
+        affordable = hasattr(self.model, "peft_config") and not args.fp16
+        reentrant = (args.activation_checkpointing_kwargs or {}).get("use_reentrant")
+        summed = plain_loss and affordable and not reentrant and not self.aux_loss_enabled
+        return Head(("log_probs", "entropy", "is_top1"), summed=summed)
 
     def _prepare_dataset(
         self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str

@@ -1,0 +1,81 @@
+"""`morph-trl run`: a whole pipeline."""
+
+import argparse
+import os
+from typing import Any
+
+import yaml
+
+from morph_trl.cli.output import emit
+from morph_trl.cli.tables import print_table
+from morph_trl.errors import MorphError
+from morph_trl.evaluation.results import with_interval
+from morph_trl.pipeline.recipes import read_mapping
+
+_TEXT = ("model_name_or_path", "output_dir", "task_options", "dataset_name")
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="morph-trl run",
+        description="Run a pipeline's stages in order. A second call skips those that are finished and unchanged.",
+        epilog="Any other `--key value` overrides the YAML in every stage that has the key: "
+        "--model_name_or_path M, --output_dir D, --max_steps 10, --limit 50.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("recipe", metavar="RECIPE", help="a YAML file, or arithmetic, stories, gsm8k or math")
+    parser.add_argument("--data", help="the task's training source: a file, a folder or a Hub id")
+    parser.add_argument("--test_data", help="the task's held-out source")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    args, rest = parser.parse_known_args(argv)
+    overrides = _overrides(rest)
+    sources = {name: source for name in ("data", "test_data") if (source := getattr(args, name))}
+    if sources:
+        overrides["task_options"] = read_mapping("task_options", overrides.get("task_options")) | sources
+
+    from morph_trl.pipeline.run import run_pipeline
+    from morph_trl.pipeline.spec import read_pipeline
+
+    pipeline = read_pipeline(args.recipe, overrides)
+    if os.environ.get("RANK", "0") == "0":
+        emit(lambda: run_pipeline(pipeline), _show, args.json)
+    else:
+        run_pipeline(pipeline)
+
+
+def _overrides(words: list[str]) -> dict[str, Any]:
+    """`--key value`, `--key=value`, `--key a b` and a bare `--key`, with values read as YAML reads them."""
+    values: dict[str, list[str]] = {}
+    current = None
+    for word in words:
+        if word.startswith("--"):
+            key, equals, value = word[2:].partition("=")
+            current = values[key.replace("-", "_")] = [value] if equals else []
+        elif current is None:
+            raise MorphError(f"Unexpected {word!r}. The recipe comes first, then `--key value` pairs.")
+        else:
+            current.append(word)
+    try:
+        read = {key: [text if key in _TEXT else yaml.safe_load(text) for text in texts] for key, texts in values.items()}
+    except yaml.YAMLError as error:
+        raise MorphError(f"Cannot read a flag's value: {error}") from error
+    return {key: found[0] if len(found) == 1 else found or True for key, found in read.items()}
+
+
+def _show(result: dict[str, Any]) -> None:
+    evaluated = [stage for stage in result["stages"] if "metrics" in stage]
+    names = list(dict.fromkeys(name for stage in evaluated for name in stage["metrics"]))
+    print()
+    if evaluated:
+        rows = [
+            [stage["model"], str(stage["prompts"])]
+            + [with_interval(stage["metrics"][name]) if name in stage["metrics"] else "" for name in names]
+            for stage in evaluated
+        ]
+        print_table(["model", "held-out prompts", *names], rows)
+        print("Ranges are 95% intervals.")
+    for line in (result["conclusion"], *result["flags"]):
+        if line:
+            print(line)
+    print(f"Took {result['seconds']:.0f} s, with a peak memory of {result['peak_memory_gb']:.2f} GB.")
+    print(f"Model:  {result['model']}\nReport: {result['report']}")

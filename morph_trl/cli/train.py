@@ -1,0 +1,13 @@
+"""`morph-trl sft`, `dpo` and `grpo`."""
+
+from functools import partial
+
+from morph_trl.pipeline.options import stage_from_command
+from morph_trl.pipeline.stage import train_alone
+
+
+def _train(method: str, argv: list[str]) -> None:
+    train_alone(stage_from_command(method, argv))
+
+
+sft, dpo, grpo = (partial(_train, method) for method in ("sft", "dpo", "grpo"))

@@ -1,0 +1,213 @@
+"""Everything that a training stage needs but the weights: read, checked, and reported before any are loaded."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from accelerate import PartialState
+from datasets import Dataset
+
+from morph_trl.data.examples import digest, question_digest
+from morph_trl.data.prepare import prepare
+from morph_trl.data.read import read_dataset, read_source
+from morph_trl.data.templates import is_named, template_name
+from morph_trl.errors import MorphError
+from morph_trl.log import logger
+from morph_trl.modeling.loading import base_of, load_tokenizer
+from morph_trl.pipeline.options import Stage
+from morph_trl.rewards import answer_reward
+from morph_trl.rewards.registry import get_reward
+from morph_trl.tasks import Task, get_task
+from morph_trl.trainers.config import data_settings
+from morph_trl.trainers.grpo import check_prompt_count
+
+_READING = ("dataset_config", "dataset_train_split", "dataset_test_split", "dataset_streaming", "columns", "encoding")
+
+
+@dataclass
+class Inputs:
+    train: Any
+    held_out: Any = None
+    task: Task | None = None
+    rewards: list[Callable] = field(default_factory=list)
+    report: str = ""  # the short form of `morph-trl inspect`
+
+
+def gather_inputs(stage: Stage, tokenizer: Any, mined: str | None = None) -> Inputs:
+    """Also settles the template, on `tokenizer` and in the stage's config. `mined` replaces the stage's data."""
+    args = stage.args
+    check_options(stage)
+    task = stage_task(stage)
+    _settle_template(stage, task, tokenizer)
+    with PartialState().local_main_process_first():  # the others then find the caches filled
+        rows, locate, notes = _read(stage, task, mined)
+        inputs, places = _select(stage, rows, notes)
+        where = (lambda index: locate(int(places[index]))) if locate and places is not None else locate
+        settings = data_settings(args, stage.data.skip_broken)
+        _, summary = prepare(inputs.train, tokenizer, stage.method, settings, locate=where, eval_dataset=inputs.held_out)
+        if inputs.held_out is not None:
+            prepare(inputs.held_out, tokenizer, stage.method, settings)
+    inputs.task, inputs.report = task, "\n  ".join([summary.short(), *notes])
+    if stage.method == "grpo":
+        inputs.rewards = _rewards(stage, task, next(iter(inputs.train)))
+        if task is not None and "max_completion_length" not in stage.given:
+            args.max_completion_length = task.max_new_tokens
+        if not summary.sampled:
+            check_prompt_count(summary.kept, args)
+    return inputs
+
+
+def check_options(stage: Stage) -> None:
+    """Refuse settings that contradict each other, or that would have no effect."""
+    data, args, given = stage.data, stage.args, stage.given
+    evaluates = args.eval_strategy != "no"
+    from_task = data.task and not (stage.method == "dpo" and data.dataset_name)
+    unread = next((name for name in (*_READING, "skip_broken") if from_task and given.get(name)), None)
+    mistakes = {
+        "`task_options` needs a `task`.": data.task_options and not data.task,
+        "`reward_funcs` is for GRPO.": data.reward_funcs and stage.method != "grpo",
+        f"A task reads its data by itself, so `{unread}` would have no effect. Remove it, or the task.": unread,
+        "`eval_fraction` must be above 0 and below 1.": data.eval_fraction is not None
+        and not 0 < data.eval_fraction < 1,
+        "`max_rows` must be at least 1.": data.max_rows is not None and data.max_rows < 1,
+        "A stream has no length: give `max_steps`.": data.dataset_streaming and args.max_steps < 1,
+        "A stream cannot be sampled: remove `eval_fraction` and `max_rows`, or `dataset_streaming`.": (
+            data.dataset_streaming and (data.eval_fraction or data.max_rows)
+        ),
+        "Evaluating in training needs `eval_fraction`: a task's test rows are kept for the final measurement.": (
+            evaluates and from_task and not data.eval_fraction
+        ),
+        "`eval_fraction` holds rows out for nothing when `eval_strategy` is 'no'.": data.eval_fraction and not evaluates,
+        "`model_init_kwargs` is for Python scripts. Use `dtype`, `attn_implementation`, `model_revision`.": (
+            args.model_init_kwargs
+        ),
+    }
+    if mistake := next((message for message, made in mistakes.items() if made), None):
+        raise MorphError(mistake)
+
+
+def stage_task(stage: Stage) -> Task | None:
+    data = stage.data
+    if not data.task:
+        return None
+    options: Any = data.task_options
+    # DPO's `dataset_name` holds pairs, which are not what a task draws its rows from.
+    own = {"data": data.dataset_name} if data.dataset_name and stage.method != "dpo" else {}
+    return get_task(data.task, **options | own)
+
+
+def _settle_template(stage: Stage, task: Task | None, tokenizer: Any) -> None:
+    args, source = stage.args, stage.model.model_name_or_path
+    if getattr(args, "chat_template_path", None) or getattr(args, "eos_token", None):
+        _apply_sft_overrides(args, tokenizer)
+    trained_before = tokenizer.chat_template and base_of(source)
+    if task is not None and "template" not in stage.given and not trained_before:
+        args.template = task.template
+    elif trained_before and is_named(args.template) and args.template not in ("model", template_name(tokenizer)):
+        logger.warning(f"{source} was trained with the template {template_name(tokenizer)!r}, not {args.template!r}.")
+
+
+def _apply_sft_overrides(args: Any, tokenizer: Any) -> None:
+    """TRL applies these after the weights have loaded. The check of the data has to see them too."""
+    if args.eos_token in tokenizer.get_vocab():
+        tokenizer.eos_token = args.eos_token
+    if (path := args.chat_template_path) and path.endswith((".jinja", ".j2")):
+        try:
+            with open(path, encoding="utf-8") as file:
+                tokenizer.chat_template = file.read()
+        except OSError as error:
+            raise MorphError(f"Cannot read `chat_template_path`: {error}") from error
+    elif path:
+        tokenizer.chat_template = load_tokenizer(path).chat_template
+
+
+def _read(stage: Stage, task: Task | None, mined: str | None) -> tuple[Any, Callable | None, list[str]]:
+    """The rows, the way to each one's file and line, and what the user should know about the reading."""
+    data = stage.data
+    if task is not None and not mined and not (stage.method == "dpo" and data.dataset_name):
+        return task.pairs("train") if stage.method == "dpo" else task.rows("train"), None, []
+    if not (source := mined or data.dataset_name):
+        raise MorphError("Name the data, with `dataset_name` or `task`.")
+    options = _reading_options(stage, data.dataset_train_split)
+    if data.dataset_streaming:
+        return read_dataset(source, streaming=True, **options), None, []
+    reading = read_source(source, **options)
+    reading.check()
+    notes = [f"{file} was read as {name}" for file, name in reading.encodings.items() if not name.startswith("utf")]
+    if skipped := reading.counts["broken"]:
+        notes.append(f"skipped while reading: {skipped:,} broken of {reading.rows:,} rows")
+    return reading.dataset, reading.locate, notes + [str(problem) for problem in reading.problems[:3]]
+
+
+def _reading_options(stage: Stage, split: str) -> dict[str, Any]:
+    data = stage.data
+    options = {"config": data.dataset_config, "columns": data.columns or None, "encoding": data.encoding}
+    return options | {"split": split, "skip_broken": data.skip_broken}
+
+
+def _select(stage: Stage, rows: Any, notes: list[str]) -> tuple[Inputs, np.ndarray | None]:
+    """The rows to train and to evaluate on, and the training rows' indices among `rows` unless they are all there."""
+    data, args, held_out = stage.data, stage.args, None
+    if args.eval_strategy != "no" and not data.eval_fraction:
+        held_out = read_dataset(str(data.dataset_name), **_reading_options(stage, data.dataset_test_split))
+    if not isinstance(rows, Dataset):
+        return Inputs(rows, held_out), None
+    places = np.arange(len(rows))
+    if data.eval_fraction:
+        # By prompt, so that two answers to one question never end up on both sides.
+        text = getattr(args, "dataset_text_field", "text")
+        ranks = np.fromiter((digest((args.seed, question_digest(row, text))) for row in rows), np.int64)
+        distinct = np.unique(ranks)
+        count = max(1, round(len(distinct) * data.eval_fraction))
+        if count >= len(distinct):
+            raise MorphError(f"`eval_fraction` holds out all {len(distinct)} prompts. Lower it, or add data.")
+        held = ranks < distinct[count]
+        held_out, places = rows.select(places[held]), places[~held]
+        notes.append(f"held out for evaluation: {len(held_out):,} rows")
+    limit, reason = data.max_rows or len(places), "`max_rows`"
+    if stage.method == "dpo" and args.precompute_ref_log_probs and args.max_steps > 0:
+        reached = args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        limit, reason = min((limit, reason), (reached, "all that `max_steps` reaches, to score no reference in vain"))
+    if limit < len(places):
+        notes.append(f"a sample of {limit:,} of {len(places):,} rows: {reason}")
+        places = np.sort(np.random.default_rng(args.seed).choice(places, limit, replace=False))
+    return (Inputs(rows, held_out), None) if len(places) == len(rows) else (Inputs(rows.select(places), held_out), places)
+
+
+def _rewards(stage: Stage, task: Task | None, row: dict[str, Any]) -> list[Callable]:
+    names, weights = stage.data.reward_funcs, stage.args.reward_weights
+    if not names and task is None and "answer" not in row:
+        raise MorphError("GRPO needs a reward: give `reward_funcs`, a `task`, or data with an `answer` column.")
+    if task is None and "task" in (names or ()):
+        raise MorphError("The reward `task` needs a `task`.")
+    names = names or ["task" if task is not None else answer_reward.__name__]
+    if weights is not None and len(weights) != len(names):
+        raise MorphError(f"There are {len(weights)} `reward_weights` for {len(names)} rewards: {', '.join(names)}.")
+    rewards = [_task_reward(task) if name == "task" and task else get_reward(name) for name in names]
+    supplied = {"prompts", "completions", "completion_ids", "finished", "trainer_state", "log_extra", "log_metric"}
+    for name, reward in zip(names, rewards, strict=True):
+        try:
+            inspect.signature(reward).bind(**dict.fromkeys(supplied | row.keys() - {"prompt", "completion"}))
+        except TypeError as error:
+            raise MorphError(
+                f"The reward {name!r} cannot be called on this data: {error}. It gets the columns "
+                f"({', '.join(row)}) as keywords, and should end in `**_` to take those that it does not use."
+            ) from error
+    return rewards
+
+
+def _task_reward(task: Task) -> Callable:
+    """The task's reward. Its metrics are logged beside it, which is how the report sees reward hacking."""
+
+    def reward(completions: Any, log_metric: Callable, **columns: Any) -> list[float | None]:
+        rewards = task.reward(completions, **columns)
+        for name, values in task.metrics(completions, **columns).items():
+            for value in values:
+                if value is not None:
+                    log_metric(f"task/{name}", value)
+        return rewards
+
+    reward.__name__ = task.name
+    return reward

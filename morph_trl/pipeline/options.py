@@ -1,0 +1,151 @@
+"""A training stage's settings, from a YAML and flags with TRL's names."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, NoReturn
+
+from trl import ModelConfig, TrlParser
+
+from morph_trl.errors import MorphError, unknown
+from morph_trl.pipeline.recipes import find_recipe, read_mapping, read_recipe
+from morph_trl.trainers.dpo import MorphDPOTrainer
+from morph_trl.trainers.grpo import MorphGRPOTrainer
+from morph_trl.trainers.sft import MorphSFTTrainer
+
+TRAINERS: dict[str, Any] = {"sft": MorphSFTTrainer, "dpo": MorphDPOTrainer, "grpo": MorphGRPOTrainer}
+_MAPPINGS = ("kwargs", "config", "options", "columns", "deepspeed")  # how the names of options that take one end
+
+
+def _option(default: Any, summary: str) -> Any:
+    return field(default=default, metadata={"help": summary})
+
+
+@dataclass
+class DataOptions:
+    """The first five have the names of TRL's `ScriptArguments`."""
+
+    dataset_name: str | None = _option(None, "A file, a folder or a Hub id. With a task: the task's data.")
+    dataset_config: str | None = _option(None, "The configuration of a Hub dataset.")
+    dataset_train_split: str = _option("train", "The split to train on.")
+    dataset_test_split: str = _option("test", "The split to evaluate on under `eval_strategy`.")
+    dataset_streaming: bool = _option(False, "Read the rows as they are needed. Needs `max_steps`.")
+    columns: dict[str, str] | str | None = _option(None, "Our column names mapped to yours: '{prompt: en}'.")
+    encoding: str | None = _option(None, "The encoding of text files, in place of the one detected.")
+    skip_broken: bool = _option(False, "Leave broken rows out and count them.")
+    max_rows: int | None = _option(None, "Train on a seeded sample of this many rows.")
+    eval_fraction: float | None = _option(None, "Hold out this share of the prompts, and evaluate on it in training.")
+    task: str | None = _option(None, "arithmetic, gsm8k, math, stories, or module:name.")
+    task_options: dict[str, Any] | str | None = _option(None, "The task's options: '{digits: 3}'.")
+    reward_funcs: list[str] | None = _option(None, "GRPO's rewards: built-in names, `task`, or module:name.")
+
+
+@dataclass
+class ModelOptions(ModelConfig):
+    """TRL's `ModelConfig`, with three other defaults."""
+
+    dtype: str | None = field(
+        default=None,
+        metadata={
+            "help": "Of the weights. Default: the device's precision under an adapter, else float32.",
+            "choices": ["auto", "bfloat16", "float16", "float32"],
+        },
+    )
+    lora_target_modules: list[str] | None = _option(None, "Default: all linear layers.")
+    use_bnb_nested_quant: bool = _option(True, "Quantise the quantisation constants too.")
+
+
+@dataclass
+class Stage:
+    method: str
+    data: DataOptions
+    model: ModelOptions
+    args: Any  # the trainer's config
+    given: dict[str, Any]  # what the user set, as opposed to defaults
+
+
+class _Parser(TrlParser):
+    def error(self, message: str) -> NoReturn:
+        raise MorphError(message[:1].upper() + message[1:] + ".")
+
+
+def option_names(method: str) -> set[str]:
+    classes = (DataOptions, ModelOptions, TRAINERS[method].config_class)
+    return {option.name for cls in classes for option in fields(cls) if option.init}
+
+
+def stage_from_command(method: str, argv: Sequence[str]) -> Stage:
+    """Flags override the YAML. With no YAML and no data, they override the small arithmetic recipe."""
+    front = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    front.add_argument("--config")
+    known, flags = front.parse_known_args(argv)
+    names = {flag.partition("=")[0].replace("-", "_") for flag in flags}
+    config = known.config or (None if names & {"__dataset_name", "__task"} else f"arithmetic/{method}")
+    settings = read_recipe(find_recipe(config)) if config else {}
+    if "stages" in settings:
+        raise MorphError(f"{config} is a pipeline. Start it with `morph-trl run`.")
+    return parse_stage(method, settings, flags)
+
+
+def parse_stage(method: str, settings: dict[str, Any], flags: Sequence[str] = ()) -> Stage:
+    classes = (DataOptions, ModelOptions, TRAINERS[method].config_class)
+    summary = "Any flag is also a key of the YAML that `--config FILE` names. Flags override the YAML."
+    parser = _Parser(classes, prog=f"morph-trl {method}", description=summary, allow_abbrev=False)
+    names, settings = option_names(method), dict(settings)
+    os.environ.update({key: str(value) for key, value in read_mapping("env", settings.pop("env", None)).items()})
+    actions = {action.dest: action for action in reversed(parser._actions) if action.dest in names}
+    for key, value in settings.items():
+        if key not in names:
+            raise unknown(f"{method} option", key, names)
+        settings[key] = _typed(actions[key], value)
+
+    # A flag that is absent leaves this marker in place, which tells what was typed from what is a default.
+    absent = object()
+    typed, rest = parser.parse_known_args(flags, argparse.Namespace(**dict.fromkeys(names, absent)))
+    if rest:
+        raise unknown("flag", rest[0].partition("=")[0], [f"--{name}" for name in names])
+    given = settings | {key: value for key, value in vars(typed).items() if value is not absent}
+    values = {"output_dir": f"output/{method}", "template": "auto", **given}
+    if values.get("eval_fraction") and "eval_strategy" not in values:
+        values |= {"eval_strategy": "steps", "eval_steps": values.get("eval_steps", 0.25)}
+    if values.get("load_best_model_at_end") and values.get("eval_strategy"):  # save whenever there is a new figure
+        values = {"save_strategy": values["eval_strategy"], "save_steps": values.get("eval_steps", 500)} | values
+    if str(values.get("resume_from_checkpoint")).lower() in ("true", "false"):
+        values["resume_from_checkpoint"] = str(values["resume_from_checkpoint"]).lower() == "true" or None
+    for key in ("columns", "task_options"):
+        values[key] = read_mapping(key, values.get(key))
+    try:
+        data, model, args = (cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values}) for cls in classes)
+    except (ValueError, TypeError) as error:
+        raise MorphError(str(error)) from error
+    return Stage(method, data, model, args, given)
+
+
+def _typed(action: argparse.Action, value: Any) -> Any:
+    """A YAML value, held to what the flag of the same name takes. YAML reads `2e-4` as text and `no` as false."""
+    if value is None or isinstance(value, dict) and action.type is str and action.dest.endswith(_MAPPINGS):
+        return value
+    if action.nargs == "+":
+        return [_scalar(action, item) for item in (value if isinstance(value, list) else [value])]
+    return _scalar(action, value)
+
+
+def _scalar(action: argparse.Action, value: Any) -> Any:
+    choices = [getattr(choice, "value", choice) for choice in action.choices or ()]
+    if value is False and "no" in choices:
+        return "no"
+    if action.type is str and not choices and isinstance(value, bool) and action.dest != "output_dir":
+        return value  # an option that is text or a switch, such as `resume_from_checkpoint`
+    try:
+        if isinstance(value, dict | list):
+            if action.dest in ("report_to", "fsdp", "debug", "optim_target_modules"):
+                return value
+            raise ValueError
+        converted = action.type(str(value)) if callable(action.type) else value
+    except (ValueError, TypeError, argparse.ArgumentTypeError) as error:
+        kinds: dict[Any, str] = {int: "a whole number", float: "a number", str: "one piece of text"}
+        raise MorphError(f"`{action.dest}` takes {kinds.get(action.type, 'true or false')}, not {value!r}.") from error
+    if choices and getattr(converted, "value", converted) not in choices:
+        raise unknown(action.dest, converted, map(str, choices))
+    return converted

@@ -1,0 +1,90 @@
+"""The model that a stage trains: whole, under a new adapter, or under the adapter that it comes with."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig
+from transformers import set_seed
+from trl import get_peft_config, get_quantization_config
+
+from morph_trl.errors import MorphError
+from morph_trl.log import logger
+from morph_trl.modeling.loading import adapter_base, four_bit, load_weights, saved_quantization
+from morph_trl.pipeline.options import Stage
+
+# Used when a stage names none: (all weights, an adapter).
+LEARNING_RATES = {"sft": (2e-5, 2e-4), "dpo": (5e-7, 2e-5), "grpo": (1e-6, 2e-5)}
+_ADAPTER_KEYS = {
+    "lora_r": "r",
+    "lora_alpha": "lora_alpha",
+    "lora_dropout": "lora_dropout",
+    "lora_target_modules": "target_modules",
+    "lora_target_parameters": "target_parameters",
+    "lora_modules_to_save": "modules_to_save",
+    "use_rslora": "use_rslora",
+    "use_dora": "use_dora",
+}
+
+
+def check_policy(stage: Stage, from_adapter: bool) -> None:
+    model = stage.model
+    if from_adapter and stage.given.get("use_peft") is False:
+        raise MorphError("The starting model is an adapter, so only that can be trained. Remove `use_peft: false`.")
+    if not from_adapter and not model.use_peft:
+        if model.load_in_4bit or model.load_in_8bit:
+            raise MorphError("Quantised weights cannot be trained themselves. Add `use_peft`.")
+        # A recipe's LoRA settings may stay in place when `--use_peft false` overrides it.
+        if "use_peft" not in stage.given and (key := next((k for k in _ADAPTER_KEYS if k in stage.given), None)):
+            raise MorphError(f"`{key}` has no effect without `use_peft`.")
+
+
+def load_policy(stage: Stage, tokenizer: Any) -> tuple[Any, Any]:
+    """The model and the `peft_config` to give the trainer. Sets the learning rate, if the stage names none."""
+    model, args = stage.model, stage.args
+    source = model.model_name_or_path
+    # An adapter stores its base's name, which should still lead there from another directory.
+    source = str(Path(source).resolve()) if Path(source).is_dir() else source
+    from_adapter = adapter_base(source, model.model_revision) is not None
+    adapted = from_adapter or model.use_peft
+    if "learning_rate" not in stage.given:
+        args.learning_rate = LEARNING_RATES[stage.method][adapted]
+
+    # Weights that are trained stay in fp32: small updates would round away in 16 bits.
+    computing = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
+    dtype = model.dtype or (computing if adapted else torch.float32)
+    quantization = get_quantization_config(model) if model.load_in_8bit else None
+    if model.load_in_4bit:
+        quantization = four_bit(
+            computing, model.bnb_4bit_quant_type, model.use_bnb_nested_quant, model.bnb_4bit_quant_storage
+        )
+    elif from_adapter and quantization is None and "load_in_4bit" not in stage.given:
+        quantization = saved_quantization(source, computing)
+    set_seed(args.seed)
+    policy = load_weights(
+        source,
+        tokenizer,
+        trainable=True,
+        dtype=dtype,
+        quantization_config=quantization,
+        device_map={"": args.device} if quantization else None,
+        revision=model.model_revision,
+        attn_implementation=model.attn_implementation,
+        trust_remote_code=args.trust_remote_code,
+    )
+    if from_adapter:
+        _say_what_the_adapter_keeps(stage, policy.active_peft_config)
+        return policy, None
+    peft_config = get_peft_config(model)
+    if peft_config is not None:
+        peft_config.target_modules = peft_config.target_modules or "all-linear"
+        peft_config.fan_in_fan_out = policy.config.model_type == "gpt2"
+    return policy, peft_config
+
+
+def _say_what_the_adapter_keeps(stage: Stage, adapter: PeftConfig) -> None:
+    kept = {key: getattr(adapter, name, None) for key, name in _ADAPTER_KEYS.items() if key in stage.given}
+    if differing := {key: value for key, value in kept.items() if value != stage.given[key]}:
+        shown = json.dumps(differing, default=sorted)[:200]
+        logger.warning(f"Training continues in the starting adapter, which keeps its own settings: {shown}.")

@@ -1,0 +1,46 @@
+"""A progress bar with the few figures worth watching. The log history and `report_to` keep all the others."""
+
+from typing import Any
+
+from tqdm.auto import tqdm
+from transformers import TrainerCallback
+
+SHOWN = {
+    "loss": "loss",
+    "mean_token_accuracy": "token accuracy",
+    "rewards/accuracies": "preference accuracy",
+    "margin": "margin",
+    "reward": "reward",
+    "completions/mean_length": "length",
+    "rewards/none_count": "None rewards",
+}
+
+
+class Progress(TrainerCallback):
+    def __init__(self, title: str, bar: bool) -> None:
+        self.title, self.shows_bar = title, bar
+        self.bar: tqdm | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.is_world_process_zero:
+            steps = {"initial": state.global_step, "total": state.max_steps}
+            self.bar = tqdm(desc=self.title, unit="step", dynamic_ncols=True, disable=not self.shows_bar, **steps)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.bar is not None:
+            self.bar.update()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
+        names = SHOWN | {key: key for key in logs if key.startswith("eval_") and "/" not in key}
+        hidden = ("runtime", "per_second", "num_tokens", "entropy")
+        figures = [
+            f"{name} {logs[key]:.4g}"
+            for key, name in names.items()
+            if logs.get(key) is not None and not key.endswith(hidden)
+        ]
+        if self.bar is not None and figures and "train_loss" not in logs:
+            self.bar.write(f"step {state.global_step}: {', '.join(figures)}")
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.bar is not None:
+            self.bar.close()

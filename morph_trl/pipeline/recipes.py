@@ -1,0 +1,66 @@
+"""Finding and reading recipe files."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from morph_trl.errors import MorphError, unknown
+
+# A wheel has the recipes inside the package; a checkout has them beside it.
+_PACKAGE = Path(__file__).parents[1]
+BUNDLED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
+
+
+def bundled_recipes() -> dict[str, Path]:
+    """`arithmetic/sft` for a stage's YAML, and `arithmetic` for the task's `pipeline.yaml`."""
+    files = {f"{file.parent.name}/{file.stem}": file for file in sorted(BUNDLED.glob("*/*.yaml"))}
+    return {name.removesuffix("/pipeline"): file for name, file in files.items()}
+
+
+def find_recipe(name: str) -> Path:
+    """The file `name`, or else the bundled recipe of that name."""
+    if Path(name).is_file():
+        return Path(name)
+    if name.endswith((".yaml", ".yml")):
+        raise MorphError(f"No such file: {name}")
+    if name not in (recipes := bundled_recipes()):
+        raise unknown("recipe", name, recipes)
+    return recipes[name]
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML lets the last of two equal keys win in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_recipe(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as stream:
+            settings = yaml.load(stream, _Loader)
+    except (OSError, yaml.YAMLError) as error:
+        raise MorphError(f"Cannot read {path}: {error}") from error
+    if not isinstance(settings, dict) or not all(isinstance(key, str) for key in settings):
+        raise MorphError(f"{path} must hold `key: value` lines.")
+    if (version := settings.pop("format_version", 1)) != 1:
+        raise MorphError(f"{path} has format {version}, and this release reads 1. Upgrade morph-trl.")
+    return settings
+
+
+def read_mapping(name: str, value: Any) -> dict[str, Any]:
+    """An option that is a mapping in a YAML file, and text on the command line."""
+    try:
+        value = yaml.load(value, _Loader) if isinstance(value, str) else value or {}
+    except yaml.YAMLError as error:
+        raise MorphError(f"`{name}` is neither JSON nor YAML: {error}") from error
+    if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
+        raise MorphError(f"`{name}` must be a mapping such as '{{key: value}}', not {value!r}.")
+    return value

@@ -1,0 +1,117 @@
+"""Stages in sequence, each starting from the model before it."""
+
+import gc
+import time
+from pathlib import Path
+from typing import Any
+
+from accelerate import PartialState
+from accelerate.utils import release_memory
+from transformers.trainer_utils import get_last_checkpoint
+
+from morph_trl.compute.allocator import return_freed_memory
+from morph_trl.errors import MorphError
+from morph_trl.evaluation import compare, evaluate, mine
+from morph_trl.evaluation.files import json_lines, write_whole
+from morph_trl.evaluation.results import conclusion, with_interval
+from morph_trl.log import logger
+from morph_trl.modeling.hardware import peak_memory, pick_device
+from morph_trl.modeling.loading import load_model
+from morph_trl.pipeline import ledger
+from morph_trl.pipeline.options import TRAINERS
+from morph_trl.pipeline.report import StageRecord, write_report
+from morph_trl.pipeline.spec import LOADING, Pipeline, Step, check_pipeline
+from morph_trl.pipeline.stage import shown_settings, train, versions
+
+MINED = "mined.jsonl"
+_PRODUCTS = {"eval": (ledger.EVALUATION,), "mine": (MINED,)}
+
+
+def run_pipeline(pipeline: Pipeline) -> dict[str, Any]:
+    """Run what is left to do, write the report, and return the results by stage."""
+    start = time.perf_counter()
+    processes = PartialState(cpu=pick_device().type == "cpu")
+    check_pipeline(pipeline)
+    with processes.main_process_first():
+        ledger.claim(pipeline.folder)
+    model, mined, records, stages = pipeline.model, None, [], []
+    trained = "start"  # the stage that made the current model
+    for step in pipeline.steps:
+        folder, trains = pipeline.folder / step.name, step.kind in TRAINERS
+        inputs = ledger.inputs_of(step, model, mined if trains else None)
+        products = _PRODUCTS.get(step.kind, ("*.safetensors",))
+        with processes.main_process_first():
+            ledger.begin(folder, inputs)
+        skipped = ledger.finished(folder, products) is not None
+        processes.wait_for_everyone()
+        logger.info(f"\n== {step.name}" + (": finished already, with the same inputs" if skipped else ""))
+        if not skipped and (trains or processes.is_main_process):
+            record = _train(step, model, folder, mined) if trains else _generate(step, model, folder, inputs)
+            if processes.is_main_process:
+                ledger.finish(folder, inputs, record)
+            gc.collect()  # a trainer and its model refer to each other
+            release_memory()
+            return_freed_memory()
+        processes.wait_for_everyone()
+        done = ledger.finished(folder, products)
+        assert done is not None
+        if trains:
+            model, mined, trained = str(folder), None, step.name
+        elif step.kind == "mine":
+            mined = folder / MINED
+        elif done.evaluation is not None:
+            name, entry = next(iter(done.evaluation.metrics.items()), ("judged rows", None))
+            logger.info(f"{name}: {with_interval(entry) if entry else 'none'} on {done.evaluation.prompts} prompts")
+        done.name = f"{step.name} ({trained})" if step.kind == "eval" else step.name
+        records.append(done)
+        stage = {"name": step.name, "kind": step.kind, "model": trained, "skipped": skipped, "facts": done.facts}
+        stages.append(stage | (done.evaluation.to_json() if step.kind == "eval" and done.evaluation else {}))
+
+    report, flags = pipeline.folder / "report.html", []
+    if processes.is_main_process:
+        settings = {"model_name_or_path": pipeline.model, "output_dir": str(pipeline.folder)}
+        flags = write_report(report, pipeline.title, records, settings, versions())
+    return {
+        "stages": stages,
+        "conclusion": _conclusion(records),
+        "flags": flags,
+        "model": model,
+        "report": str(report),
+        "seconds": round(time.perf_counter() - start, 1),
+        "peak_memory_gb": round(peak_memory(processes.device) / 1e9, 2),
+    }
+
+
+def _train(step: Step, model: str, folder: Path, mined: Path | None) -> StageRecord:
+    checkpoint = get_last_checkpoint(str(folder))
+    # The trainer's state is written last, so a checkpoint without it was cut short.
+    whole = checkpoint is not None and Path(checkpoint, "trainer_state.json").is_file()
+    if whole:
+        logger.info(f"Continuing from {checkpoint}.")
+    if mined is not None and not mined.stat().st_size:
+        raise MorphError(f"Stage {step.name} has no rows: nothing was mined. Raise `samples`, or lower `min_gap`.")
+    return train(step.stage(model, folder, checkpoint if whole else None), mined and str(mined))
+
+
+def _generate(step: Step, source: str, folder: Path, inputs: dict[str, str]) -> StageRecord:
+    start, task = time.perf_counter(), step.task()
+    model, tokenizer = load_model(source, **{key: step.settings[key] for key in LOADING if key in step.settings})
+    record = StageRecord(step.name, step.kind, settings=shown_settings(step.settings))
+    if step.kind == "mine":
+        record.facts = mine(model, tokenizer, task, folder / MINED, model_id=inputs["starting model"], **step.options())
+        logger.info(f"Mined {record.facts['written']:,} rows from {record.facts['prompts']:,} prompts.")
+    else:
+        record.evaluation = evaluate(model, tokenizer, task, **step.options())
+        write_whole(folder / "rows.jsonl", json_lines(record.evaluation.rows))
+    record.facts["seconds"] = round(time.perf_counter() - start, 1)
+    return record
+
+
+def _conclusion(records: list[StageRecord]) -> str | None:
+    """The last evaluation against the first one on the same prompts."""
+    evaluations = [(r.name, r.evaluation) for r in records if r.kind == "eval" and r.evaluation is not None]
+    for name, evaluation in evaluations[:-1]:
+        last_name, last = evaluations[-1]
+        if [row["prompt"] for row in evaluation.rows] == [row["prompt"] for row in last.rows]:
+            return conclusion(compare(evaluation, last), name, last_name)
+    return None

@@ -1,0 +1,150 @@
+"""One training stage, from its settings to a saved model and its report."""
+
+import platform
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from accelerate import PartialState
+from transformers import PrinterCallback, ProgressCallback
+from transformers.trainer_utils import get_last_checkpoint
+
+from morph_trl.data.templates import template_name
+from morph_trl.errors import MorphError
+from morph_trl.evaluation import EvaluationCallback
+from morph_trl.log import logger
+from morph_trl.modeling.loading import adapter_base, base_of, base_revision, load_tokenizer
+from morph_trl.modeling.record import RECORD, write_record
+from morph_trl.pipeline.inputs import Inputs, gather_inputs
+from morph_trl.pipeline.options import TRAINERS, Stage
+from morph_trl.pipeline.policy import check_policy, load_policy
+from morph_trl.pipeline.progress import Progress
+from morph_trl.pipeline.report import StageRecord, write_report
+
+LIBRARIES = ("morph-trl", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "bitsandbytes")
+
+
+def versions() -> dict[str, str]:
+    return {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES}
+
+
+def shown_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Settings as they may be stored and published."""
+    return {key: value for key, value in settings.items() if key not in ("hub_token", "env")}
+
+
+def train_alone(stage: Stage) -> None:
+    """`morph-trl sft|dpo|grpo`: one stage, in a folder of its own, with its own report."""
+    folder = Path(stage.args.output_dir)
+    _check_folder(folder, stage.args.resume_from_checkpoint)
+    PartialState().wait_for_everyone()  # no process writes before all have looked
+    record = train(stage)
+    if stage.args.should_save:
+        for flag in write_report(folder / "report.html", f"morph-trl {stage.method}", [record], {}, versions()):
+            logger.warning(flag)
+        logger.info(f"Saved to {folder}. The report is {folder / 'report.html'}.")
+
+
+def _check_folder(folder: Path, resume: Any) -> None:
+    if any(path.exists() and not path.is_dir() for path in (folder, *folder.parents)):
+        raise MorphError(f"`output_dir` {folder} is a file, or lies under one.")
+    checkpoint = resume if isinstance(resume, str) else folder.is_dir() and get_last_checkpoint(str(folder))
+    if resume and not (checkpoint and Path(checkpoint, "trainer_state.json").is_file()):
+        raise MorphError(f"There is no checkpoint to resume from in {resume if isinstance(resume, str) else folder}.")
+    own = resume and Path(str(checkpoint)).resolve().parent == folder.resolve()
+    if folder.is_dir() and any(folder.iterdir()) and not own:
+        what = "another run" if checkpoint or (folder / RECORD).exists() else "other files"
+        resumable = ", or continue it with `--resume_from_checkpoint true`" if checkpoint and not resume else ""
+        raise MorphError(f"{folder} already holds {what}. Nothing was changed. Choose another `--output_dir`{resumable}.")
+
+
+def train(stage: Stage, mined: str | None = None) -> StageRecord:
+    """Check the inputs, train, and save to the stage's `output_dir`."""
+    start, args, source = time.perf_counter(), stage.args, stage.model.model_name_or_path
+    if not source:
+        raise MorphError("Name the model to train, with `model_name_or_path`.")
+    revision = stage.model.model_revision
+    tokenizer = load_tokenizer(source, trust_remote_code=args.trust_remote_code, revision=revision)
+    check_policy(stage, from_adapter=adapter_base(source, revision) is not None)
+    inputs = gather_inputs(stage, tokenizer, mined)
+    logger.info(inputs.report)
+
+    trainer = _build(stage, inputs, tokenizer)
+    evaluation = _evaluation(trainer, stage, inputs)
+    metrics = trainer.train(resume_from_checkpoint=args.resume_from_checkpoint).metrics
+    if trainer.state.best_model_checkpoint and args.load_best_model_at_end:
+        best = f"{args.metric_for_best_model} {trainer.state.best_metric:.4g}"
+        logger.info(f"Keeping the best checkpoint, {Path(trainer.state.best_model_checkpoint).name}: {best}.")
+        if evaluation:
+            trainer.evaluate()  # so that the report shows the model that is kept
+    facts = {"steps": trainer.state.global_step, "seconds": round(time.perf_counter() - start, 1)}
+    facts |= {name: round(metrics[name], 4) for name in ("train_loss", "tokens", "tokens_per_second", "peak_memory_gb")}
+    _save(trainer, stage, facts)
+    settings = shown_settings(stage.given) | {"learning_rate": args.learning_rate}
+    last = evaluation.last if evaluation else None
+    return StageRecord(stage.method, stage.method, trainer.state.log_history, last, facts, settings)
+
+
+def _build(stage: Stage, inputs: Inputs, tokenizer: Any) -> Any:
+    model, peft_config = load_policy(stage, tokenizer)
+    trainer = TRAINERS[stage.method](
+        model=model,
+        args=stage.args,
+        train_dataset=inputs.train,
+        eval_dataset=inputs.held_out,
+        processing_class=tokenizer,
+        peft_config=peft_config,
+        callbacks=[Progress(stage.method.upper(), bar=not stage.args.disable_tqdm)],
+        _reported={"skip_broken": stage.data.skip_broken},
+        **{"reward_funcs": inputs.rewards} if inputs.rewards else {},
+    )
+    trainer.remove_callback(ProgressCallback)
+    trainer.remove_callback(PrinterCallback)
+    return trainer
+
+
+def _evaluation(trainer: Any, stage: Stage, inputs: Inputs) -> EvaluationCallback | None:
+    """Under `eval_fraction`: generate for the held-out rows, and grade by the task or else against their answers."""
+    if not stage.data.eval_fraction:
+        return None
+    rows, task = inputs.held_out, inputs.task
+    if task is not None:
+        # Pairs and mined rows lack the grader's columns: take them from the task's rows with the same prompts.
+        known = {repr(row["prompt"]): row for row in task.rows("train")} if _has_own_rows(stage) else {}
+        found = [known.get(prompt) for prompt in dict.fromkeys(repr(row["prompt"]) for row in rows)]
+        rows, task = (found, task) if all(found) else (rows, None)
+    if task is None and {"completion", "chosen", "messages"}.isdisjoint(inputs.held_out.column_names):
+        return None  # nothing to compare a completion with; the trainer's own loss and rewards remain
+    callback = EvaluationCallback(trainer, task, rows, seed=stage.args.seed, template=stage.args.template)
+    trainer.add_callback(callback)
+    return callback
+
+
+def _has_own_rows(stage: Stage) -> bool:
+    return not (stage.method == "dpo" and stage.data.dataset_name)
+
+
+def _save(trainer: Any, stage: Stage, facts: dict[str, Any]) -> None:
+    model, source = trainer.model, stage.model.model_name_or_path
+    if "ref" in getattr(model, "peft_config", {}):
+        model.delete_adapter("ref")  # TRL's frozen copy of the starting adapter
+    quantization = getattr(model.config, "quantization_config", None)
+    four_bit = None
+    if getattr(quantization, "load_in_4bit", False):
+        four_bit = {"quant_type": quantization.bnb_4bit_quant_type, "double": quantization.bnb_4bit_use_double_quant}
+    if stage.args.should_save:
+        record = {
+            "method": stage.method,
+            "started_from": source,
+            "base_model": base_of(source) or model.config.name_or_path,
+            "base_revision": base_revision(source) if adapter_base(source) else stage.model.model_revision,
+            "four_bit": four_bit,
+            "template": template_name(trainer.processing_class),
+            "settings": shown_settings(stage.given),
+            "results": facts,
+            "versions": versions(),
+        }
+        write_record(Path(stage.args.output_dir), record)
+    trainer.save_state()
+    trainer.save_model()  # which pushes the folder, under `push_to_hub`
