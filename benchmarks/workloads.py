@@ -5,10 +5,10 @@ import math
 import tempfile
 import time
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import datasets
 import torch
 import trl
 from datasets import Dataset
@@ -26,15 +26,16 @@ class Work:
     batch: int  # the effective batch: rows, pairs, completions or prompts
     steps: int = 1
     new_tokens: int = 0
-    flat_rewards: bool = False
 
-    def halved(self) -> "Work":
-        """Half the work, for the search and the quick mode."""
+    def shortened(self) -> "Work":
+        """A part of the work, for the search and the quick mode."""
+        if self.method == "generate":
+            return replace(self, new_tokens=self.new_tokens // 3)
         return replace(self, steps=self.steps // 2) if self.steps > 1 else replace(self, batch=self.batch // 2)
 
 
 WORK = {
-    "sft": Work("SFT on GSM8K", "sft", "gsm8k/train.jsonl", batch=8, steps=2),
+    "sft": Work("SFT on GSM8K", "sft", "gsm8k/train.jsonl", batch=8, steps=3),
     "dpo": Work("DPO on GSM8K pairs", "dpo", "gsm8k/pairs.jsonl", batch=4, steps=2),
     "dpo-long": Work("DPO, long prompts", "dpo", "instruct/xquad_en_reading.jsonl", batch=4, steps=2),
     "grpo": Work("GRPO on GSM8K", "grpo", "gsm8k/train.jsonl", batch=2 * GROUP, new_tokens=160),
@@ -69,6 +70,7 @@ def train(work: Work, rows: list[dict], model: Any, tokenizer: Any, ours: bool, 
     """Timed from the trainer's construction, which includes tokenising and DPO's reference pass."""
     import morph_trl
 
+    datasets.disable_caching()  # or a second run would find its rows tokenised and its reference scored
     library, prefix = (morph_trl, "Morph") if ours else (trl, "")
     trainer_class, config = (getattr(library, f"{prefix}{work.method.upper()}{x}") for x in ("Trainer", "Config"))
     setting, extra = dict(setting), {}
@@ -76,7 +78,7 @@ def train(work: Work, rows: list[dict], model: Any, tokenizer: Any, ours: bool, 
     setting |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": work.batch // size}
     if work.method == "grpo":
         setting |= {"num_generations": GROUP, "max_completion_length": work.new_tokens, "shuffle_dataset": False}
-        extra["reward_funcs"] = partial(_reward, flat=work.flat_rewards)
+        extra["reward_funcs"] = _reward
     else:
         setting["train_sampling_strategy"] = "sequential"
     with tempfile.TemporaryDirectory() as folder:
@@ -105,9 +107,9 @@ def train(work: Work, rows: list[dict], model: Any, tokenizer: Any, ours: bool, 
     return {"seconds": seconds, "tokens": packed or last["num_tokens"], "loss": last["loss"]}
 
 
-def _reward(completion_ids: list[list[int]], flat: bool, **_: Any) -> list[float]:
-    """Differs within every group, so that no group's backward pass can be skipped, unless `flat`."""
-    return [0.0 if flat else sum(ids) % 97 / 97 for ids in completion_ids]
+def _reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """Differs within every group, so that no group's backward pass can be skipped."""
+    return [sum(ids) % 97 / 97 for ids in completion_ids]
 
 
 def generate(work: Work, rows: list[dict], model: Any, tokenizer: Any, ours: bool, setting: dict) -> dict[str, Any]:

@@ -31,7 +31,6 @@ class FastPath:
         self._explained: set[str] = set()
         lm = causal_lm(model)
         accept_layouts(lm)
-        use_lean_layers(lm)
         keep_freed_memory()
         plain = lm.forward
 
@@ -57,6 +56,7 @@ class FastPath:
             raise Irregular("its mask or positions are not of the shape [rows, columns]")
         balance_loss = bool(kwargs.get("output_router_logits", getattr(lm.config, "output_router_logits", False)))
         idle_rows = frozenset() if balance_loss else self.idle_rows
+        use_lean_layers(lm)
         scores = score_batch(lm, self.head, self.budget, **batch, balance_loss=balance_loss, idle_rows=idle_rows)
         label_mask = batch["labels"][:, 1:] != IGNORED
         loss = -scores["log_probs"].sum() / label_mask.sum()

@@ -20,12 +20,15 @@ _MLPS = {f"{family}MLP" for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "Sm
 
 
 def use_lean_layers(lm: nn.Module) -> None:
-    """Give each module that has a lean version that version as its `forward`."""
+    """Give each module that has a lean version that version as its `forward`.
+
+    Call it before each use: Transformers resets the norms whenever a pretrained model switches between train and eval.
+    """
     module: Any
     for module in lm.modules():
         forward: Callable[..., Tensor]
-        if "forward" in vars(module):  # ours already, or another library's hook
-            continue
+        if getattr(module.forward, "__func__", None) is not type(module).forward:
+            continue  # ours already, or another library's
         if type(module) is LoraLinear and type(module.base_layer) is nn.Linear:
             forward = _lora_forward
         elif type(module).__name__ in _NORMS:

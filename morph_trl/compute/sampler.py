@@ -87,7 +87,6 @@ def generate(
         _explain(reason)
     else:
         accept_layouts(lm)
-        use_lean_layers(lm)
         keep_freed_memory()
     # Equal prompts land in one batch, and prompts of like length waste the least cache.
     order = sorted(range(len(prompts)), key=lambda i: (len(prompts[i]), prompts[i]))
@@ -121,6 +120,7 @@ def _explain(reason: str) -> None:
 
 def _decode(lm: Any, prompts: list[list[int]], sampling: Sampling, bar: tqdm) -> list[list[int]]:
     device, stops = lm.device, set(sampling.stop_ids)
+    use_lean_layers(lm)
     store = KeyValueCache([len(prompt) for prompt in prompts], sampling.max_new_tokens, device)
     states: dict[int, Tensor] = {}
     for plan in plan_passes([Row(np.array(prompt)) for prompt in prompts], INFERENCE_BUDGET):

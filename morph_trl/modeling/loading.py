@@ -164,6 +164,7 @@ def inference(model: torch.nn.Module) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
+        model.train(modes[0][1])  # which is also how Transformers brings its training kernels back
         for module, training in modes:
             module.training = training
 
