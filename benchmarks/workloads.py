@@ -30,7 +30,7 @@ class Work:
     def shortened(self) -> "Work":
         """A part of the work, for the search and the quick mode."""
         if self.method == "generate":
-            return replace(self, new_tokens=self.new_tokens // 3)
+            return replace(self, new_tokens=self.new_tokens // 4)
         return replace(self, steps=self.steps // 2) if self.steps > 1 else replace(self, batch=self.batch // 2)
 
 
@@ -40,7 +40,7 @@ WORK = {
     "dpo-long": Work("DPO, long prompts", "dpo", "instruct/xquad_en_reading.jsonl", batch=4, steps=2),
     "grpo": Work("GRPO on GSM8K", "grpo", "gsm8k/train.jsonl", batch=2 * GROUP, new_tokens=160),
     "grpo-long": Work("GRPO, long prompts", "grpo", "instruct/xquad_en_reading.jsonl", batch=2 * GROUP, new_tokens=32),
-    "generate": Work("Greedy generation", "generate", "gsm8k/test.jsonl", batch=32, new_tokens=192),
+    "generate": Work("Greedy generation", "generate", "gsm8k/test.jsonl", batch=16, new_tokens=384),
 }
 
 

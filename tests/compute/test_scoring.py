@@ -94,6 +94,16 @@ def test_saved_activations_follow_the_budget_and_not_the_batch():
     assert saved(32, 4096) > 4 * saved(32, 128)
 
 
+def test_a_summed_loss_needs_no_second_forward_pass_and_refuses_unequal_weights():
+    model, sizes = with_lora(tiny_model()).get_base_model(), []
+    accept_layouts(model)
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: sizes.append(args[0].numel()))
+    score_batch(model, Head(summed=True), 12, TOKENS, LABELS, MASK)["log_probs"].sum().backward()
+    assert sizes == [9, 11]
+    with pytest.raises(RuntimeError, match="unequally"):
+        gradients(model, score_batch(model, Head(summed=True), 12, TOKENS, LABELS, MASK)["log_probs"])
+
+
 def test_recomputed_passes_repeat_their_dropout():
     model = with_lora(tiny_model(attention_dropout=0.3), lora_dropout=0.3).get_base_model().train()
     accept_layouts(model)
