@@ -6,12 +6,12 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import yaml
 from rich.console import Console
 from rich.text import Text
 
 from morph_trl.cli.output import emit
 from morph_trl.errors import MorphError
+from morph_trl.pipeline.recipes import read_columns
 
 # On screen only. The JSON holds every example in full, and more problems.
 PROBLEMS_OF_A_KIND = 5
@@ -64,18 +64,6 @@ def _boolean(text: str) -> bool:
     return text.lower() == "true"
 
 
-def _columns(text: str | None) -> dict[str, str] | None:
-    if text is None:
-        return None
-    try:
-        mapping = yaml.load(text, yaml.BaseLoader)  # strings only: `no` and `1` may be names of columns
-    except yaml.YAMLError:
-        mapping = None
-    if not isinstance(mapping, dict) or not all(isinstance(name, str) for name in mapping.values()):
-        raise MorphError(f"--columns must be a mapping such as '{{prompt: en, completion: vi}}', not {text!r}.")
-    return mapping
-
-
 def _run(args: argparse.Namespace) -> dict[str, Any]:
     from morph_trl.data.inspection import inspect_reading, method_for
     from morph_trl.data.prepare import Settings
@@ -93,10 +81,10 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
         "completion_only_loss": ("sft",),
     }
     given = {name: getattr(args, name) for name in methods if name in args}
-    settings = Settings(template=args.template, skip_broken=args.skip_broken, **given)
+    settings = Settings(template=args.template, skip_broken=args.skip_broken, **given | {"dataset_text_field": "text"})
     options = {
         "config": args.dataset_config,
-        "columns": _columns(args.columns),
+        "columns": read_columns(args.columns, given.get("dataset_text_field", "text")),
         "encoding": args.encoding,
         "skip_broken": args.skip_broken,
     }

@@ -1,14 +1,14 @@
-"""What `eval`, `score` and `mine` share: flags for the task, and tables of metrics."""
+"""What `eval`, `score`, `mine` and `run` share: flags for the task, and tables of metrics."""
 
 import argparse
 from typing import Any
 
-import yaml
 from rich.console import Console
 from rich.table import Table
 
 from morph_trl.errors import MorphError
 from morph_trl.evaluation.results import with_interval
+from morph_trl.pipeline.recipes import read_mapping
 
 
 def add_task_flags(parser: argparse.ArgumentParser, required: bool) -> None:
@@ -31,12 +31,7 @@ def add_model_flags(parser: argparse.ArgumentParser, samples: int) -> None:
 
 def task_options(text: str | None, **flags: Any) -> dict[str, Any]:
     """The mapping in `--task_options`, with the options that have a flag of their own."""
-    try:
-        options = {} if text is None else yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise MorphError(f"--task_options is neither JSON nor YAML: {error}") from error
-    if not isinstance(options, dict) or not all(isinstance(name, str) for name in options):
-        raise MorphError(f"--task_options must be a mapping such as '{{k: 4}}', not {text!r}.")
+    options = read_mapping("--task_options", text)
     given = {name: value for name, value in flags.items() if value is not None}
     if twice := given.keys() & options.keys():
         raise MorphError(f"{twice.pop()} is set both by --data and in --task_options. Keep one.")
@@ -46,26 +41,33 @@ def task_options(text: str | None, **flags: Any) -> dict[str, Any]:
 def show_evaluation(result: dict[str, Any]) -> None:
     """Metrics with their intervals; beside a baseline's and the paired difference, if there is one."""
     baseline = result.get("baseline")
-    table = Table("metric", box=None)
-    for heading in ["first", "second", "difference"] if baseline else ["value (95% interval)"]:
-        table.add_column(heading, overflow="fold")
+    rows = []
     for name, entry in result["metrics"].items():
         cells = [with_interval(entry)]
         if baseline:
             before, difference = baseline["metrics"].get(name), result["difference"].get(name)
             cells = [with_interval(before) if before else "", *cells]
             cells.append(with_interval(difference, "+") if difference else "")
-        table.add_row(name, *cells)
+        rows.append([name, *cells])
     if baseline:
         print(f"first:  {baseline['model']} ({_counts(baseline)})\nsecond: {result['model']} ({_counts(result)})")
     else:
         print(_counts(result))
+    print_table(["metric", *(["first", "second", "difference"] if baseline else ["value (95% interval)"])], rows)
+    if baseline:
+        print(f"Ranges are 95% intervals.\n{result['conclusion']}")
+
+
+def print_table(headings: list[str], rows: list[list[str]]) -> None:
+    table = Table(box=None)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*row)
     console = Console(markup=False, emoji=False, highlight=False)
     # A pipe has no width to fit.
     console.width = console.width if console.is_terminal else 200
     console.print(table)
-    if baseline:
-        print(f"Ranges are 95% intervals.\n{result['conclusion']}")
 
 
 def _counts(result: dict[str, Any]) -> str:

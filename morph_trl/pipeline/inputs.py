@@ -143,7 +143,7 @@ def _read(stage: Stage, task: Task | None, mined: str | None) -> tuple[Any, Call
 
 def _reading_options(stage: Stage, split: str) -> dict[str, Any]:
     data = stage.data
-    options = {"config": data.dataset_config, "columns": data.columns or None, "encoding": data.encoding}
+    options = {"config": data.dataset_config, "columns": data.columns, "encoding": data.encoding}
     return options | {"split": split, "skip_broken": data.skip_broken}
 
 
@@ -157,8 +157,7 @@ def _select(stage: Stage, rows: Any, notes: list[str]) -> tuple[Inputs, np.ndarr
     places = np.arange(len(rows))
     if data.eval_fraction:
         # By prompt, so that two answers to one question never end up on both sides.
-        text = getattr(args, "dataset_text_field", "text")
-        ranks = np.fromiter((digest((args.seed, question_digest(row, text))) for row in rows), np.int64)
+        ranks = np.fromiter((digest((args.seed, question_digest(row, "text"))) for row in rows), np.int64)
         distinct = np.unique(ranks)
         count = max(1, round(len(distinct) * data.eval_fraction))
         if count >= len(distinct):

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from trl import ModelConfig, TrlParser
 
 from morph_trl.errors import MorphError, unknown
-from morph_trl.pipeline.recipes import find_recipe, read_mapping, read_recipe
+from morph_trl.pipeline.recipes import find_recipe, read_columns, read_mapping, read_recipe
 from morph_trl.trainers.dpo import MorphDPOTrainer
 from morph_trl.trainers.grpo import MorphGRPOTrainer
 from morph_trl.trainers.sft import MorphSFTTrainer
@@ -113,8 +113,8 @@ def parse_stage(method: str, settings: dict[str, Any], flags: Sequence[str] = ()
         values = {"save_strategy": values["eval_strategy"], "save_steps": values.get("eval_steps", 500)} | values
     if str(values.get("resume_from_checkpoint")).lower() in ("true", "false"):
         values["resume_from_checkpoint"] = str(values["resume_from_checkpoint"]).lower() == "true" or None
-    for key in ("columns", "task_options"):
-        values[key] = read_mapping(key, values.get(key))
+    values["task_options"] = read_mapping("task_options", values.get("task_options"))
+    values["columns"] = read_columns(values.get("columns"), values.pop("dataset_text_field", "text"))
     try:
         data, model, args = (cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values}) for cls in classes)
     except (ValueError, TypeError) as error:

@@ -64,3 +64,14 @@ def read_mapping(name: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
         raise MorphError(f"`{name}` must be a mapping such as '{{key: value}}', not {value!r}.")
     return value
+
+
+def read_columns(value: Any, text_field: str = "text") -> dict[str, str] | None:
+    """The `columns` option. TRL's `dataset_text_field` is one more entry of it."""
+    try:  # as strings only: `no` and `1` may be names of columns
+        mapping = yaml.load(value, yaml.BaseLoader) if isinstance(value, str) else value or {}
+    except yaml.YAMLError:
+        mapping = None
+    if not isinstance(mapping, dict) or not all(isinstance(name, str) for name in mapping.values()):
+        raise MorphError(f"`columns` must be a mapping such as '{{prompt: en, completion: vi}}', not {value!r}.")
+    return mapping | ({} if text_field == "text" else {"text": text_field}) or None

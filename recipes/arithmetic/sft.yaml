@@ -1,3 +1,5 @@
+# accelerate launch recipes/sft.py
+# Two-digit sums and differences. docs/results.md has the accuracy to expect.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 task: arithmetic
 output_dir: output/arithmetic-sft
