@@ -90,7 +90,7 @@ def test_nothing_to_train_on_is_an_error(inspect, rows, flags, as_json):
         (["--method", "dpo"], "DPO needs"),
         (["--method", "grpo", "--max_length", "9"], "--max_length has no effect"),
         (["--template", "chatlm"], "Did you mean 'chatml'"),
-        (["--columns", "en"], "--columns must be a mapping"),
+        (["--columns", "en"], "`columns` must be a mapping"),
         (["--show", "-1"], "--show"),
         (["--eval_split", "dev"], "without --eval_data"),
     ],

@@ -1,0 +1,111 @@
+"""What each lever gains, where the time goes, and the longest row: `python -m benchmarks.levers [levers|profile|long]`.
+
+A lever is switched off and on in alternation in one process, on a CPU, and the medians of three are compared.
+"""
+
+import argparse
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from datasets import Dataset
+
+from benchmarks import workloads
+from morph_trl import MorphSFTConfig, MorphSFTTrainer
+from morph_trl.compute import kernels, sampler
+from morph_trl.compute.allocator import keep_freed_memory
+from morph_trl.compute.backbone import accept_layouts
+from morph_trl.compute.head import Head
+from morph_trl.compute.scoring import score_batch
+
+OPERATIONS = {
+    "matrix products": ("aten::mm", "aten::addmm", "_linear_pointwise"),
+    "attention": ("scaled_dot_product",),
+    "copies and gathers": ("copy_", "aten::cat", "index", "_reorder_linear_weight"),
+    "elementwise": ("mul", "add", "silu", "exp", "sum", "pow", "div", "neg", "sub", "max", "norm", "vecdot"),
+}
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def levers(model: Any, tokenizer: Any, data: Path) -> None:
+    lm, rows = model.get_base_model(), workloads.read_rows(workloads.WORK["sft"], data)
+    accept_layouts(lm)
+    kernels.use_lean_layers(lm)
+    chats = [tokenizer.apply_chat_template(row["prompt"] + row["completion"])["input_ids"][:120] for row in rows[:4]]
+    tokens = torch.tensor([chat[: min(map(len, chats))] for chat in chats])
+    labels = tokens.masked_fill(torch.arange(tokens.shape[1]) < 60, -100)
+    head = Head(("log_probs", "entropy"))
+
+    def step(head: Head = head, budget: int = 4096, **options: Any) -> None:
+        score_batch(lm, head, budget, tokens, labels, **options)["log_probs"].sum().backward()
+
+    def without(target: Any, name: str, value: Any, work: Callable[[], Any]) -> Callable[[], Any]:
+        return patch.object(target, name, value)(lambda *_: work())
+
+    def decode() -> None:
+        sampler.generate(model, [chats[0][:8]] * 8, sampler.Sampling(32, [], temperature=1.0))
+
+    step()
+    before = median(seconds(step) for _ in range(3))  # the allocator cannot be switched back
+    keep_freed_memory()
+    step()
+    print("| Lever | Off, s | On, s |\n|---|---|---|")
+    print(f"| The allocator keeps freed memory | {before:.2f} | {median(seconds(step) for _ in range(3)):.2f} |")
+    pairs = {
+        "Lean LoRA, norm and MLP": (without(kernels, "_applies", lambda *_: False, step), step),
+        "One-pass head, against TRL's chunked one": (lambda: step(replace(head, entropy_needs_grad=True)), step),
+        "Early backward under a token budget, against recomputing": (
+            lambda: step(budget=130),
+            lambda: step(replace(head, summed=True), budget=130),
+        ),
+        "No backward pass for rows without advantage": (step, lambda: step(idle_rows=frozenset(range(4)))),
+        "Folded and packed weights, 32 decoding steps": (
+            without(sampler, "folded", lambda *_: nullcontext(), decode),
+            decode,
+        ),
+    }
+    for name, sides in pairs.items():
+        off, on = zip(*([seconds(side) for side in sides] for _ in range(3)), strict=True)
+        print(f"| {name} | {median(off):.2f} | {median(on):.2f} |", flush=True)
+
+
+def profile(model: Any, tokenizer: Any, data: Path) -> None:
+    work = replace(workloads.WORK["sft"], steps=1)
+    setting = {"batch": 8, "activation_checkpointing": False}
+    with torch.profiler.profile() as profiler:
+        result = workloads.train(work, workloads.read_rows(work, data), model, tokenizer, True, setting)
+    shares = Counter[str]()
+    for event in profiler.key_averages():
+        if kind := next((kind for kind, words in OPERATIONS.items() if any(w in event.key for w in words)), None):
+            shares[kind] += event.self_cpu_time_total / 1e6 / result["seconds"]
+    shares["Python, set-up and the optimizer"] = 1 - shares.total()
+    print("\n".join(f"| {kind} | {share:.0%} |" for kind, share in shares.most_common()))
+
+
+def long(model: Any, tokenizer: Any, data: Path) -> None:
+    text = (data / "gsm8k/train.jsonl").read_text(encoding="utf-8")[:60_000]
+    row = Dataset.from_list([{"input_ids": tokenizer(text, truncation=True, max_length=8192)["input_ids"]}])
+    args = MorphSFTConfig("output/long-row", max_length=8192, max_steps=1, save_strategy="no", use_cpu=True)
+    MorphSFTTrainer(model, args, train_dataset=row, processing_class=tokenizer).train()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", nargs="?", choices=["levers", "profile", "long"], default="levers")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--data", type=Path, default=Path("../shared/data"))
+    args = parser.parse_args()
+    chosen = {"levers": levers, "profile": profile, "long": long}[args.what]
+    chosen(*workloads.load(args.model, torch.device("cpu"), torch.float32), args.data)
