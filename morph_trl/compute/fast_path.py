@@ -1,5 +1,7 @@
 """The fast path: answers a trainer's `model(..., fused_lm_head=True)` from a plan, and leaves every other call alone."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import wraps
 from types import MethodType
 from typing import Any
@@ -25,7 +27,7 @@ _UNDERSTOOD = {
 class FastPath:
     """Wraps the forward pass that a TRL trainer has given `model`. Check `backbone.obstacle` first."""
 
-    def __init__(self, model: Any, head: Head, budget: int) -> None:
+    def __init__(self, model: Any, head: Head, budget: int, context: Callable[[], Any] = nullcontext) -> None:
         self.head, self.budget = head, budget
         self.idle_rows: frozenset[int] = frozenset()  # rows of the next batch whose gradient is known to be zero
         self._explained: set[str] = set()
@@ -38,7 +40,8 @@ class FastPath:
         def forward(this: Any, *args: Any, **kwargs: Any) -> Any:
             if kwargs.get("fused_lm_head"):
                 try:
-                    return self._forward(this, args, kwargs)
+                    with context():
+                        return self._forward(this, args, kwargs)
                 except Irregular as reason:
                     if str(reason) not in self._explained:
                         self._explained.add(str(reason))

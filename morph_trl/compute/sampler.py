@@ -26,10 +26,12 @@ from morph_trl.compute.plan import Row, plan_passes
 from morph_trl.compute.scoring import INFERENCE_BUDGET
 from morph_trl.errors import MorphError
 from morph_trl.log import logger
+from morph_trl.modeling.hardware import explained_memory
 from morph_trl.modeling.loading import inference
 
 # Folding copies every weight, which takes about as long as this many decoding steps save.
 _FOLD_FROM_STEPS = 12
+_BATCH_SETTINGS = "lower `batch_size`, or in GRPO `per_device_train_batch_size` or `steps_per_generation`"
 # Settings of `generate` that `Sampling` carries, or that do not change what is drawn.
 _MATCHED = {
     *("max_new_tokens", "eos_token_id", "temperature", "top_k", "top_p", "min_p"),
@@ -94,6 +96,7 @@ def generate(
     fold = not reason and sampling.max_new_tokens * len(batches) >= _FOLD_FROM_STEPS
     completions: list[list[int]] = [[] for _ in prompts]
     with (
+        explained_memory([f"generate fewer than {batch_size} rows at once: {_BATCH_SETTINGS}", "generate fewer tokens"]),
         inference(model),
         folded(lm, len(batches[0])) if fold else nullcontext(),
         tqdm(total=len(prompts), desc=progress, disable=progress is None, unit="row") as bar,

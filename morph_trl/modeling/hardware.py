@@ -2,9 +2,13 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
+
+from morph_trl.errors import MorphError
 
 
 def pick_device(use_cpu: bool = False) -> torch.device:
@@ -39,7 +43,14 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """CUDA has an exception for it; the CPU and MPS allocators raise a plain `RuntimeError`."""
-    phrases = ("out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(phrase in str(error) for phrase in phrases)
+@contextmanager
+def explained_memory(advice: list[str]) -> Iterator[None]:
+    """Turn running out of memory into an error that gives `advice`."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        # CUDA has an exception for it; the CPU and MPS allocators raise a plain `RuntimeError`.
+        phrases = ("out of memory", "can't allocate memory", "not enough memory")
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and not any(p in str(error) for p in phrases):
+            raise
+        raise MorphError("Out of memory. In this order, try to:" + "".join(f"\n  {line}" for line in advice)) from error

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAn
 from transformers.utils import cached_file
 
 from morph_trl.errors import MorphError
-from morph_trl.modeling.hardware import pick_device, pick_precision
+from morph_trl.modeling.hardware import explained_memory, pick_device, pick_precision
 from morph_trl.modeling.record import RECORD, read_record
 
 Source = str | PathLike[str]
@@ -25,19 +25,20 @@ def load_model(
     dtype: str | torch.dtype | None = None,
     load_in_4bit: bool | None = None,
     trust_remote_code: bool = False,
+    revision: str | None = None,
 ) -> tuple[Any, Any]:
     """The model and tokenizer in a folder or Hub repository, ready to generate on the best device.
 
     An adapter comes back as a `PeftModel` on its base, in 4 bits if it was trained so. The default precision is the
     device's: bf16 or fp16 on a GPU, fp32 otherwise.
     """
-    tokenizer = load_tokenizer(path, trust_remote_code=trust_remote_code)
+    tokenizer = load_tokenizer(path, trust_remote_code=trust_remote_code, revision=revision)
     device = pick_device()
     dtype = dtype or pick_precision(device)
     quantization = saved_quantization(path, dtype) if load_in_4bit is not False else None
     if load_in_4bit and quantization is None:
         quantization = four_bit(dtype)
-    options = {"dtype": dtype, "device_map": {"": device}, "trust_remote_code": trust_remote_code}
+    options = {"dtype": dtype, "device_map": {"": device}, "trust_remote_code": trust_remote_code, "revision": revision}
     return load_weights(path, tokenizer, quantization_config=quantization, **options).eval(), tokenizer
 
 
@@ -64,7 +65,8 @@ def load_weights(path: Source, tokenizer: Any, *, trainable: bool = False, **opt
     revision = options.pop("revision", None) if base else None
     if base and (pinned := base_revision(path)):
         options["revision"] = pinned
-    model = AutoModelForCausalLM.from_pretrained(base or str(path), **options)
+    with explained_memory(["load the weights in 4 bits, with `load_in_4bit`", "choose a smaller model"]):
+        model = AutoModelForCausalLM.from_pretrained(base or str(path), **options)
     keep_4bit_trainable(model)
     if base:
         from peft import PeftModel

@@ -1,8 +1,10 @@
 """Everything that a training stage needs but the weights: read, checked, and reported before any are loaded."""
 
 import inspect
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -76,8 +78,11 @@ def check_options(stage: Stage) -> None:
         "A stream cannot be sampled: remove `eval_fraction` and `max_rows`, or `dataset_streaming`.": (
             data.dataset_streaming and (data.eval_fraction or data.max_rows)
         ),
-        "Evaluating in training needs `eval_fraction`: a task's test rows are kept for the final measurement.": (
-            evaluates and from_task and not data.eval_fraction
+        "Evaluating in training needs `eval_fraction`, or a Hub dataset with a `dataset_test_split`.": (
+            evaluates and not data.eval_fraction and (from_task or Path(data.dataset_name or "").exists())
+        ),
+        "Several GPUs are visible. Start with `accelerate launch`, or pick one with `CUDA_VISIBLE_DEVICES`.": (
+            args.n_gpu > 1
         ),
         "`eval_fraction` holds rows out for nothing when `eval_strategy` is 'no'.": data.eval_fraction and not evaluates,
         "`model_init_kwargs` is for Python scripts. Use `dtype`, `attn_implementation`, `model_revision`.": (
@@ -103,7 +108,8 @@ def _settle_template(stage: Stage, task: Task | None, tokenizer: Any) -> None:
     if getattr(args, "chat_template_path", None) or getattr(args, "eos_token", None):
         _apply_sft_overrides(args, tokenizer)
     trained_before = tokenizer.chat_template and base_of(source)
-    if task is not None and "template" not in stage.given and not trained_before:
+    chosen = "template" in stage.given or getattr(args, "chat_template_path", None)
+    if task is not None and not chosen and not trained_before:
         args.template = task.template
     elif trained_before and is_named(args.template) and args.template not in ("model", template_name(tokenizer)):
         logger.warning(f"{source} was trained with the template {template_name(tokenizer)!r}, not {args.template!r}.")
@@ -166,13 +172,24 @@ def _select(stage: Stage, rows: Any, notes: list[str]) -> tuple[Inputs, np.ndarr
         held_out, places = rows.select(places[held]), places[~held]
         notes.append(f"held out for evaluation: {len(held_out):,} rows")
     limit, reason = data.max_rows or len(places), "`max_rows`"
-    if stage.method == "dpo" and args.precompute_ref_log_probs and args.max_steps > 0:
-        reached = args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-        limit, reason = min((limit, reason), (reached, "all that `max_steps` reaches, to score no reference in vain"))
+    if stage.method == "dpo" and args.precompute_ref_log_probs and not data.max_rows:
+        limit, reason = _pairs_reached(args, len(places)), "all that `max_steps` reaches, to score no reference in vain"
     if limit < len(places):
         notes.append(f"a sample of {limit:,} of {len(places):,} rows: {reason}")
         places = np.sort(np.random.default_rng(args.seed).choice(places, limit, replace=False))
     return (Inputs(rows, held_out), None) if len(places) == len(rows) else (Inputs(rows.select(places), held_out), places)
+
+
+def _pairs_reached(args: Any, pairs: int) -> int:
+    def reached(steps: int) -> int:
+        step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        return min(pairs, steps * step) if steps > 0 else pairs
+
+    if args.resume_from_checkpoint:
+        state = json.loads(Path(args.resume_from_checkpoint, "trainer_state.json").read_bytes())
+        if (before := reached(state["max_steps"])) != reached(args.max_steps):
+            raise MorphError(f"This run began on a sample of {before} pairs. To go on with it, add `--max_rows {before}`.")
+    return reached(args.max_steps)
 
 
 def _rewards(stage: Stage, task: Task | None, row: dict[str, Any]) -> list[Callable]:

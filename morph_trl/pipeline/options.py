@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from trl import ModelConfig, TrlParser
 
 from morph_trl.errors import MorphError, unknown
-from morph_trl.pipeline.recipes import find_recipe, read_columns, read_mapping, read_recipe
+from morph_trl.pipeline.recipes import current_names, find_recipe, read_columns, read_mapping, read_recipe
 from morph_trl.trainers.dpo import MorphDPOTrainer
 from morph_trl.trainers.grpo import MorphGRPOTrainer
 from morph_trl.trainers.sft import MorphSFTTrainer
@@ -105,7 +105,7 @@ def parse_stage(method: str, settings: dict[str, Any], flags: Sequence[str] = ()
     typed, rest = parser.parse_known_args(flags, argparse.Namespace(**dict.fromkeys(names, absent)))
     if rest:
         raise unknown("flag", rest[0].partition("=")[0], [f"--{name}" for name in names])
-    given = settings | {key: value for key, value in vars(typed).items() if value is not absent}
+    given = current_names(settings) | current_names({k: value for k, value in vars(typed).items() if value is not absent})
     values = {"output_dir": f"output/{method}", "template": "auto", **given}
     if values.get("eval_fraction") and "eval_strategy" not in values:
         values |= {"eval_strategy": "steps", "eval_steps": values.get("eval_steps", 0.25)}

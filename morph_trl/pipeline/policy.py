@@ -35,6 +35,8 @@ def check_policy(stage: Stage, from_adapter: bool) -> None:
     if not from_adapter and not model.use_peft:
         if model.load_in_4bit or model.load_in_8bit:
             raise MorphError("Quantised weights cannot be trained themselves. Add `use_peft`.")
+        if model.dtype == "float16":
+            raise MorphError("Weights in float16 cannot be trained. Remove `dtype`; `fp16` computes in 16 bits.")
         # A recipe's LoRA settings may stay in place when `--use_peft false` overrides it.
         if "use_peft" not in stage.given and (key := next((k for k in _ADAPTER_KEYS if k in stage.given), None)):
             raise MorphError(f"`{key}` has no effect without `use_peft`.")
@@ -76,6 +78,8 @@ def load_policy(stage: Stage, tokenizer: Any) -> tuple[Any, Any]:
     if from_adapter:
         _say_what_the_adapter_keeps(stage, policy.active_peft_config)
         return policy, None
+    if model.model_revision and not adapted and stage.method != "sft":
+        args.model_init_kwargs = {"revision": model.model_revision}  # for the reference that TRL may load
     peft_config = get_peft_config(model)
     if peft_config is not None:
         peft_config.target_modules = peft_config.target_modules or "all-linear"
@@ -85,6 +89,8 @@ def load_policy(stage: Stage, tokenizer: Any) -> tuple[Any, Any]:
 
 def _say_what_the_adapter_keeps(stage: Stage, adapter: PeftConfig) -> None:
     kept = {key: getattr(adapter, name, None) for key, name in _ADAPTER_KEYS.items() if key in stage.given}
-    if differing := {key: value for key, value in kept.items() if value != stage.given[key]}:
-        shown = json.dumps(differing, default=sorted)[:200]
+    kept = {key: sorted(value) if isinstance(value, set | list) else value for key, value in kept.items()}
+    asked = {key: sorted(value) if isinstance(value, list) else value for key, value in stage.given.items() if key in kept}
+    if differing := {key: value for key, value in kept.items() if value != asked[key]}:
+        shown = json.dumps(differing)[:200]
         logger.warning(f"Training continues in the starting adapter, which keeps its own settings: {shown}.")

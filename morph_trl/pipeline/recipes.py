@@ -75,3 +75,8 @@ def read_columns(value: Any, text_field: str = "text") -> dict[str, str] | None:
     if not isinstance(mapping, dict) or not all(isinstance(name, str) for name in mapping.values()):
         raise MorphError(f"`columns` must be a mapping such as '{{prompt: en, completion: vi}}', not {value!r}.")
     return mapping | ({} if text_field == "text" else {"text": text_field}) or None
+
+
+def current_names(settings: dict[str, Any]) -> dict[str, Any]:
+    """Transformers lets `activation_checkpointing` beat its older name, even where that one is the override."""
+    return {key.replace("gradient_checkpointing", "activation_checkpointing"): value for key, value in settings.items()}

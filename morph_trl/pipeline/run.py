@@ -2,12 +2,12 @@
 
 import gc
 import time
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
 from accelerate.utils import release_memory
-from transformers.trainer_utils import get_last_checkpoint
 
 from morph_trl.compute.allocator import return_freed_memory
 from morph_trl.errors import MorphError
@@ -21,7 +21,7 @@ from morph_trl.pipeline import ledger
 from morph_trl.pipeline.options import TRAINERS
 from morph_trl.pipeline.report import StageRecord, write_report
 from morph_trl.pipeline.spec import LOADING, Pipeline, Step, check_pipeline
-from morph_trl.pipeline.stage import shown_settings, train, versions
+from morph_trl.pipeline.stage import last_checkpoint, shown_settings, train, versions
 
 MINED = "mined.jsonl"
 _PRODUCTS = {"eval": (ledger.EVALUATION,), "mine": (MINED,)}
@@ -30,7 +30,8 @@ _PRODUCTS = {"eval": (ledger.EVALUATION,), "mine": (MINED,)}
 def run_pipeline(pipeline: Pipeline) -> dict[str, Any]:
     """Run what is left to do, write the report, and return the results by stage."""
     start = time.perf_counter()
-    processes = PartialState(cpu=pick_device().type == "cpu")
+    # The other processes wait at a barrier for as long as the first one evaluates or mines.
+    processes = PartialState(cpu=pick_device().type == "cpu", timeout=timedelta(days=1))
     check_pipeline(pipeline)
     with processes.main_process_first():
         ledger.claim(pipeline.folder)
@@ -83,19 +84,17 @@ def run_pipeline(pipeline: Pipeline) -> dict[str, Any]:
 
 
 def _train(step: Step, model: str, folder: Path, mined: Path | None) -> StageRecord:
-    checkpoint = get_last_checkpoint(str(folder))
-    # The trainer's state is written last, so a checkpoint without it was cut short.
-    whole = checkpoint is not None and Path(checkpoint, "trainer_state.json").is_file()
-    if whole:
+    if checkpoint := last_checkpoint(folder):
         logger.info(f"Continuing from {checkpoint}.")
     if mined is not None and not mined.stat().st_size:
         raise MorphError(f"Stage {step.name} has no rows: nothing was mined. Raise `samples`, or lower `min_gap`.")
-    return train(step.stage(model, folder, checkpoint if whole else None), mined and str(mined))
+    return train(step.stage(model, folder, checkpoint), str(mined) if mined else None)
 
 
 def _generate(step: Step, source: str, folder: Path, inputs: dict[str, str]) -> StageRecord:
     start, task = time.perf_counter(), step.task()
-    model, tokenizer = load_model(source, **{key: step.settings[key] for key in LOADING if key in step.settings})
+    loading = {key.removeprefix("model_"): step.settings[key] for key in LOADING if key in step.settings}
+    model, tokenizer = load_model(source, **loading)
     record = StageRecord(step.name, step.kind, settings=shown_settings(step.settings))
     if step.kind == "mine":
         record.facts = mine(model, tokenizer, task, folder / MINED, model_id=inputs["starting model"], **step.options())

@@ -14,10 +14,10 @@ from morph_trl.modeling.loading import adapter_base, load_tokenizer
 from morph_trl.pipeline.inputs import check_options, gather_inputs
 from morph_trl.pipeline.options import TRAINERS, Stage, option_names, parse_stage
 from morph_trl.pipeline.policy import check_policy
-from morph_trl.pipeline.recipes import find_recipe, read_mapping, read_recipe
+from morph_trl.pipeline.recipes import current_names, find_recipe, read_mapping, read_recipe
 from morph_trl.tasks import Task, get_task
 
-LOADING = ("dtype", "load_in_4bit", "trust_remote_code")
+LOADING = ("dtype", "load_in_4bit", "trust_remote_code", "model_revision")
 _GENERATING = {"eval": evaluate, "mine": Miner}
 KINDS = (*TRAINERS, *_GENERATING)
 # The pipeline sets these for each stage.
@@ -105,7 +105,7 @@ def _step(number: int, entry: Any, path: Path, shared: dict[str, Any], overrides
             raise MorphError(f"Stage {number} ({kind}): {unknown('option', key, keys)}")
     settings: dict[str, Any] = {}
     for layer in (included, shared, own, overrides):
-        layer = {key: value for key, value in layer.items() if key in keys}
+        layer = {key: value for key, value in current_names(layer).items() if key in keys}
         task_options = settings.get("task_options", {}) if layer.get("task") in (None, settings.get("task")) else {}
         settings |= layer | {"task_options": task_options | read_mapping("task_options", layer.get("task_options"))}
     return Step(f"{number}-{label}", kind, settings)
@@ -114,8 +114,9 @@ def _step(number: int, entry: Any, path: Path, shared: dict[str, Any], overrides
 def check_pipeline(pipeline: Pipeline) -> None:
     """Find every mistake that can be found without weights: in settings, data, templates and rewards."""
     first = pipeline.steps[0].settings
-    tokenizer = load_tokenizer(pipeline.model, trust_remote_code=bool(first.get("trust_remote_code")))
-    adapted, mined = adapter_base(pipeline.model) is not None, None
+    revision = first.get("model_revision")
+    tokenizer = load_tokenizer(pipeline.model, trust_remote_code=bool(first.get("trust_remote_code")), revision=revision)
+    adapted, mined = adapter_base(pipeline.model, revision) is not None, None
     for step in pipeline.steps:
         try:
             if step.kind in TRAINERS:

@@ -6,9 +6,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate import PartialState
 from transformers import PrinterCallback, ProgressCallback
-from transformers.trainer_utils import get_last_checkpoint
 
 from morph_trl.data.templates import template_name
 from morph_trl.errors import MorphError
@@ -37,7 +37,7 @@ def shown_settings(settings: dict[str, Any]) -> dict[str, Any]:
 def train_alone(stage: Stage) -> None:
     """`morph-trl sft|dpo|grpo`: one stage, in a folder of its own, with its own report."""
     folder = Path(stage.args.output_dir)
-    _check_folder(folder, stage.args.resume_from_checkpoint)
+    stage.args.resume_from_checkpoint = _check_folder(folder, stage.args.resume_from_checkpoint)
     PartialState().wait_for_everyone()  # no process writes before all have looked
     record = train(stage)
     if stage.args.should_save:
@@ -46,10 +46,17 @@ def train_alone(stage: Stage) -> None:
         logger.info(f"Saved to {folder}. The report is {folder / 'report.html'}.")
 
 
-def _check_folder(folder: Path, resume: Any) -> None:
+def last_checkpoint(folder: Path) -> str | None:
+    """The newest whole checkpoint. The trainer's state is written last, so one without it was cut short."""
+    whole = {int(step): file.parent for file in folder.glob("checkpoint-*/trainer_state.json") if (step := file.parent.name.partition("-")[2]).isdecimal()}
+    return str(whole[max(whole)]) if whole else None
+
+
+def _check_folder(folder: Path, resume: Any) -> str | None:
+    """Refuse a folder that holds anything but the run to resume. Returns the checkpoint to resume from."""
     if any(path.exists() and not path.is_dir() for path in (folder, *folder.parents)):
         raise MorphError(f"`output_dir` {folder} is a file, or lies under one.")
-    checkpoint = resume if isinstance(resume, str) else folder.is_dir() and get_last_checkpoint(str(folder))
+    checkpoint = resume if isinstance(resume, str) else last_checkpoint(folder)
     if resume and not (checkpoint and Path(checkpoint, "trainer_state.json").is_file()):
         raise MorphError(f"There is no checkpoint to resume from in {resume if isinstance(resume, str) else folder}.")
     own = resume and Path(str(checkpoint)).resolve().parent == folder.resolve()
@@ -57,6 +64,7 @@ def _check_folder(folder: Path, resume: Any) -> None:
         what = "another run" if checkpoint or (folder / RECORD).exists() else "other files"
         resumable = ", or continue it with `--resume_from_checkpoint true`" if checkpoint and not resume else ""
         raise MorphError(f"{folder} already holds {what}. Nothing was changed. Choose another `--output_dir`{resumable}.")
+    return checkpoint if resume else None
 
 
 def train(stage: Stage, mined: str | None = None) -> StageRecord:
@@ -99,6 +107,9 @@ def _build(stage: Stage, inputs: Inputs, tokenizer: Any) -> Any:
         _reported={"skip_broken": stage.data.skip_broken},
         **{"reward_funcs": inputs.rewards} if inputs.rewards else {},
     )
+    for parameter in trainer.model.parameters():
+        if parameter.requires_grad and parameter.dtype == torch.float16:  # such as `lora_modules_to_save`
+            parameter.data = parameter.data.float()  # the loss scaler cannot unscale fp16 gradients
     trainer.remove_callback(ProgressCallback)
     trainer.remove_callback(PrinterCallback)
     return trainer

@@ -14,9 +14,10 @@ from morph_trl.data.prepare import prepare
 from morph_trl.data.templates import apply_template, first_rows, wraps
 from morph_trl.errors import MorphError
 from morph_trl.log import logger
-from morph_trl.modeling.hardware import is_out_of_memory, peak_memory
+from morph_trl.modeling.hardware import explained_memory, peak_memory
 from morph_trl.modeling.loading import (
     adapter_base,
+    grow_vocabulary,
     keep_4bit_trainable,
     load_tokenizer,
     load_weights,
@@ -24,6 +25,11 @@ from morph_trl.modeling.loading import (
 )
 from morph_trl.modeling.new_tokens import train_tokens, untrained_tokens
 from morph_trl.trainers.config import data_settings, token_budget
+
+STARTING_ADVICE = [
+    "for DPO's reference pass, lower `precompute_ref_batch_size` or `max_length`",
+    "train an adapter on 4-bit weights: `use_peft`, `load_in_4bit`",
+]
 
 
 class MorphTrainer:
@@ -45,7 +51,10 @@ class MorphTrainer:
         if not _is_multimodal(given) and given.get("train_dataset") is not None:
             _settle_template(given, source)
         self._adjust(given)
-        super().__init__(**given)
+        with explained_memory(STARTING_ADVICE):
+            super().__init__(**given)
+        if getattr(self, "ref_model", None) is not None and not self._is_vlm and not self._is_sharded():
+            grow_vocabulary(self.ref_model, len(self.processing_class))
         keep_4bit_trainable(self.model)
         if not self._is_vlm and self.processing_class.chat_template:
             stop_at_end_of_turn(self.model, self.processing_class)
@@ -77,13 +86,17 @@ class MorphTrainer:
         self.fast_path = FastPath(self.model, head, token_budget(self.args, head.summed))
         reference = getattr(self, "ref_model", None)
         if reference is not None and not obstacle(reference):
-            FastPath(reference, Head(temperature=head.temperature, in_fp32=head.in_fp32), self.fast_path.budget)
+            # Its forward has been given autocast already, and ours goes around that.
+            head = Head(temperature=head.temperature, in_fp32=head.in_fp32)
+            FastPath(reference, head, self.fast_path.budget, self.accelerator.autocast)
+
+    def _is_sharded(self: Any) -> bool:
+        return self.is_fsdp_enabled or self.is_deepspeed_enabled or self.accelerator.parallelism_config is not None
 
     def _option_obstacle(self: Any) -> str | None:
         args = self.args
-        sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled or self.accelerator.parallelism_config is not None
         obstacles = {
-            "sharded ranks must all make the same passes, and plans differ between ranks": sharded,
+            "sharded ranks must all make the same passes, and plans differ between ranks": self._is_sharded(),
             "NEFTune scales its noise by the padded length": args.neftune_noise_alpha is not None,
             "`torch_compile` would compile again for every plan": args.torch_compile,
             "`use_liger_kernel` replaces the layers": args.use_liger_kernel,
@@ -92,19 +105,12 @@ class MorphTrainer:
         }
         return next((reason for reason, holds in obstacles.items() if holds), None)
 
-    def _tokens_seen(self: Any) -> int:
-        return self._total_train_tokens
-
     def train(self: Any, *args: Any, **kwargs: Any) -> Any:
         """Train, then log the speed and the peak memory, which are also among the result's metrics."""
-        start, before = time.perf_counter(), self._tokens_seen()
-        try:
+        start, before = time.perf_counter(), self._total_train_tokens
+        with explained_memory(memory_advice(self.args, self.fast_path and self.fast_path.budget)):
             result = super().train(*args, **kwargs)  # type: ignore[misc]
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise MorphError(memory_advice(self.args, self.fast_path and self.fast_path.budget)) from error
-        tokens, seconds = self._tokens_seen() - before, time.perf_counter() - start
+        tokens, seconds = self._total_train_tokens - before, time.perf_counter() - start
         peak = peak_memory(self.args.device) / 1e9
         result.metrics.update(tokens=tokens, tokens_per_second=tokens / seconds, peak_memory_gb=peak)
         logger.info(
@@ -113,7 +119,7 @@ class MorphTrainer:
         return result
 
 
-def memory_advice(args: Any, budget: int | None) -> str:
+def memory_advice(args: Any, budget: int | None) -> list[str]:
     """What to change after running out of memory."""
     length = "max_length" if hasattr(args, "max_length") else "max_completion_length"
     advice = {
@@ -124,7 +130,7 @@ def memory_advice(args: Any, budget: int | None) -> str:
         f"lower `{length}` (now {getattr(args, length)})": True,
         "train an adapter on 4-bit weights: `use_peft`, `load_in_4bit`, `optim: paged_adamw_8bit`": True,
     }
-    return "Out of memory. In this order, try to:" + "".join(f"\n  {line}" for line, helps in advice.items() if helps)
+    return [line for line, helps in advice.items() if helps]
 
 
 def _is_multimodal(given: dict[str, Any]) -> bool:
@@ -170,6 +176,7 @@ def _settle_template(given: dict[str, Any], source: str) -> None:
         options |= {"dtype": "float32", "quantization_config": given.pop("quantization_config", None)}
         options |= args.model_init_kwargs or {}
         model = given["model"] = load_weights(source, tokenizer, trainable=True, **options)
-        args.model_init_kwargs = None  # used here; TRL would warn that they are ignored
+        if given.get("peft_config") or hasattr(model, "peft_config"):  # else TRL may load a reference with them
+            args.model_init_kwargs = None  # used here; TRL would warn that they are ignored
     if tokens:
         given["peft_config"] = train_tokens(model, tokenizer, tokens, given.get("peft_config"))

@@ -62,9 +62,6 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
         args = self.args
         return Head(("log_probs", "entropy"), self.temperature, args.cast_lm_head_to_fp32, self._entropy_bonus_enabled)
 
-    def _tokens_seen(self) -> int:
-        return self.state.num_input_tokens_seen
-
     def train(self, *args: Any, **kwargs: Any) -> Any:
         result = super().train(*args, **kwargs)
         self._watch.close()
@@ -90,7 +87,9 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
         return rewards
 
     def _generate_and_score_completions(self, inputs: Any) -> Batch:
+        before = self.state.num_input_tokens_seen
         generation = super()._generate_and_score_completions(inputs)
+        self._total_train_tokens += self.state.num_input_tokens_seen - before
         if self.model.training:
             # TRL scores the old policy exactly when a generation outlives one optimizer step.
             one_step = "old_per_token_logps" not in generation and self.args.steps_per_generation > 1

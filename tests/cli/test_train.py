@@ -148,6 +148,21 @@ def test_eval_fraction_evaluates_in_training_and_can_pick_the_best_checkpoint(me
     assert "Keeping the best checkpoint" in caplog.text
 
 
+def test_either_name_of_checkpointing_overrides_the_other_in_a_recipe():
+    assert not stage_from_command("sft", []).args.activation_checkpointing
+    assert stage_from_command("sft", ["--gradient_checkpointing"]).args.activation_checkpointing
+
+
+def test_a_run_resumes_from_its_last_whole_checkpoint_on_the_same_pairs(tiny_dir, capsys):
+    flags = "--dataset_name pairs.jsonl --use_peft --per_device_train_batch_size 2 --save_steps 1"
+    assert run("dpo", tiny_dir, flags) == 0
+    Path("output/dpo/checkpoint-2/trainer_state.json").unlink()
+    flags += " --resume_from_checkpoint true --max_steps 3"
+    assert run("dpo", tiny_dir, flags) == 1 and "`--max_rows 4`" in capsys.readouterr().err
+    assert run("dpo", tiny_dir, f"{flags} --max_rows 4") == 0
+    assert [log["step"] for log in history("output/dpo") if "loss" in log] == [1, 2, 3]
+
+
 def test_own_rewards_with_weights(tiny_dir):
     Path("my_rewards.py").write_text(
         "def one(completions, **_): return [1] * len(completions)\ndef ten(completions, **_): return [10] * len(completions)"

@@ -210,6 +210,13 @@ def test_bf16_when_asked_for_follows_stock_trl(method, tmp_path):
     assert torch.cosine_similarity(mine, theirs, dim=0) > 0.99
 
 
+def test_a_separate_reference_has_the_policys_precision_and_vocabulary(tiny_base_dir, tmp_path):
+    pairs = rows("dpo").map(lambda row: {k: [{"role": "user" if k == "prompt" else "assistant", "content": v}] for k, v in row.items()})
+    extra = {"processing_class": tiny_tokenizer(chat=False)}
+    run = train("dpo", True, tmp_path, model=tiny_base_dir, data=pairs, extra=extra, bf16=True, precompute_ref_log_probs=False)
+    assert run.trainer.ref_model is not None and run.logs[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+
+
 @pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
 def test_one_seed_gives_one_result(method, tiny_dir, tmp_path):
     def weights(seed):
