@@ -116,6 +116,11 @@ def base_revision(path: Source) -> str | None:
     return _record(path).get("base_revision")
 
 
+def saved_template(path: Source) -> str | None:
+    """The template that the model at `path` was last trained with: "none" for raw strings, None if not known."""
+    return _record(path).get("template")
+
+
 def fingerprint(path: Source) -> str:
     """A digest that changes with the weights, configuration or template at `path`."""
     digest = hashlib.sha256()

@@ -34,6 +34,7 @@ class Inputs:
     held_out: Any = None
     task: Task | None = None
     rewards: list[Callable] = field(default_factory=list)
+    template: str = "none"  # the one that the rows are trained in
     report: str = ""  # the short form of `morph-trl inspect`
 
 
@@ -51,7 +52,7 @@ def gather_inputs(stage: Stage, tokenizer: Any, mined: str | None = None) -> Inp
         _, summary = prepare(inputs.train, tokenizer, stage.method, settings, locate=where, eval_dataset=inputs.held_out)
         if inputs.held_out is not None:
             prepare(inputs.held_out, tokenizer, stage.method, settings)
-    inputs.task, inputs.report = task, "\n  ".join([summary.short(), *notes])
+    inputs.task, inputs.template, inputs.report = task, summary.template, "\n  ".join([summary.short(), *notes])
     if stage.method == "grpo":
         inputs.rewards = _rewards(stage, task, next(iter(inputs.train)))
         if task is not None and "max_completion_length" not in stage.given:

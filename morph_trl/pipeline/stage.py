@@ -10,7 +10,6 @@ import torch
 from accelerate import PartialState
 from transformers import PrinterCallback, ProgressCallback
 
-from morph_trl.data.templates import template_name
 from morph_trl.errors import MorphError
 from morph_trl.evaluation import EvaluationCallback
 from morph_trl.log import logger
@@ -88,7 +87,7 @@ def train(stage: Stage, mined: str | None = None) -> StageRecord:
             trainer.evaluate()  # so that the report shows the model that is kept
     facts = {"steps": trainer.state.global_step, "seconds": round(time.perf_counter() - start, 1)}
     facts |= {name: round(metrics[name], 4) for name in ("train_loss", "tokens", "tokens_per_second", "peak_memory_gb")}
-    _save(trainer, stage, facts)
+    _save(trainer, stage, inputs.template, facts)
     settings = shown_settings(stage.given) | {"learning_rate": args.learning_rate}
     last = evaluation.last if evaluation else None
     return StageRecord(stage.method, stage.method, trainer.state.log_history, last, facts, settings)
@@ -136,7 +135,7 @@ def _has_own_rows(stage: Stage) -> bool:
     return not (stage.method == "dpo" and stage.data.dataset_name)
 
 
-def _save(trainer: Any, stage: Stage, facts: dict[str, Any]) -> None:
+def _save(trainer: Any, stage: Stage, template: str, facts: dict[str, Any]) -> None:
     model, source = trainer.model, stage.model.model_name_or_path
     if "ref" in getattr(model, "peft_config", {}):
         model.delete_adapter("ref")  # TRL's frozen copy of the starting adapter
@@ -151,7 +150,7 @@ def _save(trainer: Any, stage: Stage, facts: dict[str, Any]) -> None:
             "base_model": base_of(source) or model.config.name_or_path,
             "base_revision": base_revision(source) if adapter_base(source) else stage.model.model_revision,
             "four_bit": four_bit,
-            "template": template_name(trainer.processing_class),
+            "template": template,
             "settings": shown_settings(stage.given),
             "results": facts,
             "versions": versions(),

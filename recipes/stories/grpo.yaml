@@ -1,0 +1,13 @@
+# accelerate launch recipes/grpo.py --config recipes/stories/grpo.yaml [--dataset_name stories.jsonl]
+# The last stage of `morph-trl run stories`. docs/results.md has the hit rate to expect.
+model_name_or_path: output/stories/5-dpo
+task: stories
+task_options: {max_words: 130}
+output_dir: output/stories-grpo
+activation_checkpointing: false
+learning_rate: 1.0e-4
+per_device_train_batch_size: 8
+gradient_accumulation_steps: 2
+temperature: 0.8
+max_steps: 6
+logging_steps: 1

@@ -1,0 +1,18 @@
+# morph-trl run stories [--data stories.jsonl]
+model_name_or_path: HuggingFaceTB/SmolLM2-135M
+task: stories
+task_options: {max_words: 130}
+template: user_assistant
+use_peft: true
+lora_dropout: 0.0
+activation_checkpointing: false
+batch_size: 100
+stages:
+  - eval
+  - sft: {max_rows: 352, num_train_epochs: 1, per_device_train_batch_size: 4, learning_rate: 1.0e-3, warmup_steps: 5}
+  - eval
+  - mine: {limit: 50, samples: 4, temperature: 0.8, min_gap: 0.3}
+  - dpo: {num_train_epochs: 1, per_device_train_batch_size: 2, learning_rate: 1.0e-4, logging_steps: 2}
+  - eval
+  - grpo: {config: grpo.yaml}
+  - eval
