@@ -3,9 +3,9 @@
 import argparse
 import gc
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
+from morph_trl.cli.inspect import add_reading_flags, reading_options
 from morph_trl.cli.output import emit
 from morph_trl.cli.tables import add_model_flags, add_task_flags, show_evaluation, task_options
 from morph_trl.errors import MorphError
@@ -17,6 +17,7 @@ from morph_trl.log import logger
 
 # Takes a model and its tokenizer.
 Evaluator = Callable[[Any, Any], Evaluation]
+WITHOUT_TASK = ("split", "dataset_config", "columns", "encoding", "skip_broken", "template", "skip_base")
 
 
 def main(argv: list[str]) -> int:
@@ -32,8 +33,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--output", metavar="FILE", help="write every row, with its completion and score, as JSONL")
     add_model_flags(parser, samples=1)
     own = parser.add_argument_group("with no --task")
-    own.add_argument("--split", help="the split of a Hub dataset (default: test)")
-    own.add_argument("--template", help="as in training (default: auto); 'none' keeps plain strings plain")
+    own.add_argument("--split", help="the split of a Hub dataset or a folder (default: test)")
+    add_reading_flags(own)
+    own.add_argument("--template", help="as in training (default: none after training on raw strings, else auto)")
     own.add_argument("--skip_base", action="store_true", help="do not evaluate the model that MODEL was trained from")
     args = parser.parse_args(argv)
     if is_first_process():
@@ -44,7 +46,7 @@ def main(argv: list[str]) -> int:
 def _run(args: argparse.Namespace) -> dict[str, Any]:
     if args.task is None and args.data is None:
         raise MorphError("Say what to evaluate on: --task NAME, --data FILE, or both.")
-    for flag in ("split", "template", "skip_base") if args.task else ("task_options",):
+    for flag in WITHOUT_TASK if args.task else ("task_options",):
         if getattr(args, flag):
             raise MorphError(f"--{flag} has no effect {'with' if args.task else 'without'} --task. Leave it out.")
     options = task_options(args.task_options, test_data=args.data)
@@ -82,13 +84,15 @@ def _on_task(args: argparse.Namespace, names: list[str], options: dict[str, Any]
 def _on_references(args: argparse.Namespace, names: list[str]) -> tuple[list[str], Evaluator]:
     from morph_trl.data.read import read_dataset
     from morph_trl.evaluation.references import References
-    from morph_trl.modeling.loading import base_of, load_tokenizer
+    from morph_trl.modeling.loading import base_of, load_tokenizer, saved_template
 
-    dataset = read_dataset(
-        args.data, split=args.split or ("train" if Path(args.data).expanduser().exists() else "test")
-    )
+    dataset = read_dataset(args.data, split=args.split or "test", **reading_options(args))
     trained = load_tokenizer(names[-1], trust_remote_code=args.trust_remote_code)
-    references = References(dataset, trained, args.template or "auto", args.limit)
+    template = args.template or "auto"
+    if not args.template and saved_template(names[-1]) == "none":
+        template = "none"
+        logger.info(f"{names[-1]} was trained on raw strings, so plain prompts stay raw. --template changes that.")
+    references = References(dataset, trained, template, args.limit)
     decoding = _decoding(references, args)
     if len(names) == 1 and not args.skip_base:
         if base := base_of(names[0]):

@@ -32,12 +32,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--show", type=int, default=3, metavar="N", help="examples to show (default: 3)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     reading = parser.add_argument_group("reading")
-    reading.add_argument("--dataset_config", metavar="NAME", help="the configuration of a Hub dataset")
-    reading.add_argument("--split", default="train", help="the split of --data on the Hub (default: train)")
-    reading.add_argument("--eval_split", metavar="SPLIT", help="the split of --eval_data on the Hub (default: test)")
-    reading.add_argument("--columns", metavar="MAPPING", help="our names to the data's: '{prompt: en, completion: vi}'")
-    reading.add_argument("--encoding", help="of text files, in place of the one detected")
-    reading.add_argument("--skip_broken", action="store_true", help="count broken rows as left out, not as errors")
+    add_reading_flags(reading)
+    reading.add_argument("--split", default="train", help="the split of --data (default: train)")
+    reading.add_argument("--eval_split", metavar="SPLIT", help="the split of --eval_data (default: test)")
     training = parser.add_argument_group("as in training")
     training.add_argument("--method", choices=["sft", "dpo", "grpo"], help="default: by the type of the data")
     training.add_argument(
@@ -52,6 +49,23 @@ def main(argv: list[str]) -> int:
     training.add_argument("--trust_remote_code", action="store_true", help="run the code that the tokenizer comes with")
     args = parser.parse_args(argv)
     return 0 if emit(lambda: _run(args), _show, args.json)["ok"] else 1
+
+
+def add_reading_flags(group: Any) -> None:
+    group.add_argument("--dataset_config", metavar="NAME", help="the configuration of a Hub dataset")
+    group.add_argument("--columns", metavar="MAPPING", help="our names to the data's: '{prompt: en, completion: vi}'")
+    group.add_argument("--encoding", help="of text files, in place of the one detected")
+    group.add_argument("--skip_broken", action="store_true", help="count broken rows as left out, not as errors")
+
+
+def reading_options(args: argparse.Namespace, text_field: str = "text") -> dict[str, Any]:
+    """The reading flags, as `read_dataset` takes them."""
+    return {
+        "config": args.dataset_config,
+        "columns": read_columns(args.columns, text_field),
+        "encoding": args.encoding,
+        "skip_broken": args.skip_broken,
+    }
 
 
 def _length(text: str) -> int | None:
@@ -82,12 +96,7 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
     }
     given = {name: getattr(args, name) for name in methods if name in args}
     settings = Settings(template=args.template, skip_broken=args.skip_broken, **given | {"dataset_text_field": "text"})
-    options = {
-        "config": args.dataset_config,
-        "columns": read_columns(args.columns, given.get("dataset_text_field", "text")),
-        "encoding": args.encoding,
-        "skip_broken": args.skip_broken,
-    }
+    options = reading_options(args, given.get("dataset_text_field", "text"))
     reading = read_source(args.data, split=args.split, **options)
     method = args.method or method_for(reading.kind)
     for name in given:
@@ -95,10 +104,8 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
             raise MorphError(f"--{name} has no effect on {method.upper()} data. Leave it out.")
     held_out = None
     if args.eval_data:
-        part = {"split": "train", "config": None} if Path(args.eval_data).exists() else {"split": "test"}
-        held_out = read_dataset(
-            args.eval_data, **options | part | ({"split": args.eval_split} if args.eval_split else {})
-        )
+        local = {"config": None} if Path(args.eval_data).expanduser().exists() else {}
+        held_out = read_dataset(args.eval_data, split=args.eval_split or "test", **options | local)
     tokenizer = load_tokenizer(args.model, trust_remote_code=args.trust_remote_code)
     return inspect_reading(reading, tokenizer, method, settings, args.show, held_out)
 

@@ -115,7 +115,7 @@ def read_dataset(
     Args:
         source: A JSON Lines, JSON, CSV, TSV, Parquet or text file, gzipped or not; a folder of them; or a Hub id.
         config: The configuration of a Hub dataset.
-        split: The split of a Hub dataset. In a folder, any but "train" picks the files that are named after it.
+        split: The split of a Hub dataset. In a folder, the files' names tell the splits apart.
         columns: Our column names mapped to the source's, as in `{"prompt": "en", "completion": "vi"}`.
         encoding: The encoding of text files, in place of the one detected.
         skip_broken: Leave broken rows out and log their count, where they would otherwise raise MorphError.

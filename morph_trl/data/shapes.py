@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from morph_trl.data.json_rows import CHATML
@@ -18,6 +18,7 @@ _VERDICTS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "good", "correct"), True),
     **dict.fromkeys(("false", "0", "0.0", "no", "bad", "incorrect", "wrong"), False),
 }
+_PARTS = ("context", *PROMPTS)
 _SHAPES = {"instruction": "alpaca", "question": "question_answer", "problem": "problem_solution"}
 _TURNS_AS_JSON = re.compile(r'\[\s*\{\s*"(?:role|from|content)"\s*:.*\}\s*\]', re.DOTALL)
 
@@ -38,7 +39,7 @@ def recognise(data: Mapping[str, Any], columns: Mapping[str, str] | None = None)
     if len(rest) < len(data):
         raise BrokenRow("two columns differ only in letter case or spaces")
     aside = _apply_mapping(rest, columns) if columns else {}
-    shape, fields = _shape(rest)
+    shape, fields = _shape(rest, columns or ())
     if "completion" in fields or "messages" in fields or "text" in fields:
         _label(rest, fields)
     if "text" not in fields and (key := _first(rest, ("tools", "functions"))):
@@ -92,10 +93,10 @@ def _first(rest: Fields, names: tuple[str, ...], or_empty: bool = False) -> str 
     return empty if or_empty else None
 
 
-def _shape(rest: Fields) -> tuple[str, Fields]:
+def _shape(rest: Fields, mapped: Collection[str]) -> tuple[str, Fields]:
     """Take the columns that make the row out of `rest`."""
     if _first(rest, PAIRS):
-        return _pair(rest)
+        return _pair(rest, mapped)
     if (key := _first(rest, CONVERSATIONS)) and not (_first(rest, ("prompt",)) and _first(rest, ("completion",))):
         shape = "messages" if key == "messages" else "sharegpt"
         messages = _with_system(as_messages(rest.pop(key), key), rest, skill=False)
@@ -104,7 +105,7 @@ def _shape(rest: Fields) -> tuple[str, Fields]:
         return shape, _conversation(messages)
     has_text = _first(rest, ("text",))
     if _first(rest, PROMPTS) and (not has_text or _first(rest, (*RESPONSES, *GOLD)) or _first(rest, ("prompt",))):
-        return _exchange(rest)
+        return _exchange(rest, mapped)
     if has_text or rest.get("text") == "":
         text = as_text(rest.pop("text"), "text")
         return (
@@ -113,9 +114,9 @@ def _shape(rest: Fields) -> tuple[str, Fields]:
             else ("text", {"text": text})
         )
     if _first(rest, PAIRS, or_empty=True):
-        return _pair(rest)
+        return _pair(rest, mapped)
     if _first(rest, PROMPTS, or_empty=True):
-        return _exchange(rest)
+        return _exchange(rest, mapped)
     if gap := next((name for name in (*CONVERSATIONS, *PROMPTS, "text") if name in rest), None):
         raise BrokenRow(f"`{gap}` is null or empty")
     found = ", ".join(map(quote, list(rest)[:12])) or "none"
@@ -156,22 +157,42 @@ def _with_system(messages: list[Message], rest: Fields, skill: bool = True) -> l
     return messages
 
 
-def _prompt(rest: Fields, key: str, plain: bool) -> str | list[Message]:
+def _prompt(rest: Fields, key: str, parts: Collection[str], plain: bool) -> str | list[Message]:
     """All that goes before the answer. It stays a string if `plain`, unless it needs more than one turn."""
     prompt = _value(rest.pop(key), key)
     if not isinstance(prompt, str):
+        if any(_first(rest, (name,)) for name in _PARTS if name in parts):
+            if prompt[-1]["role"] != "user":
+                raise BrokenRow(f"`{key}` must end with a user turn, which the other parts of the prompt join")
+            prompt = [*prompt[:-1], {**prompt[-1], "content": _joined(prompt[-1]["content"], rest, key, parts)}]
         return _with_system(prompt, rest)
-    if key == "instruction" and _first(rest, ("input",)) and (given := as_text(rest.pop("input"), "input")).strip():
-        prompt = f"{prompt}\n\n{given}" if prompt else given
-    if key != "prompt" and _first(rest, ("context",)):
-        context = rest.pop("context")
-        passages = [as_text(passage, "context") for passage in (context if isinstance(context, list) else [context])]
-        prompt = "\n\n".join([*passages, prompt])
+    prompt = _joined(prompt, rest, key, parts)
     messages = _with_system([*_history(rest), {"role": "user", "content": prompt}], rest)
     for unused in ("system", "system_prompt", "input", "context"):
         if rest.get(unused) == "":
             del rest[unused]
     return prompt if plain and len(messages) == 1 and not _first(rest, ("tools", "functions")) else messages
+
+
+def _parts(mapped: Collection[str], trl: bool) -> set[str]:
+    """The columns that join the prompt. In TRL's own rows the others are for rewards, unless `columns` names them."""
+    return {name for name in _PARTS if name in mapped or not (trl or name == "prompt")}
+
+
+def _joined(text: str, rest: Fields, key: str, parts: Collection[str]) -> str:
+    """`text` with the `parts` that the row has, taken out of `rest`: a context before it, and the others after."""
+    before: list[str] = []
+    after: list[str] = []
+    for name in _PARTS:
+        if name not in parts or not _first(rest, (name,)):
+            continue
+        value = rest.pop(name)
+        for piece in value if name == "context" and isinstance(value, list) else [value]:
+            piece = as_text(piece, name)
+            # A `prompt` may be a template that was filled in with the other columns. A short piece is there by chance.
+            if piece.strip() and not (key == "prompt" and piece in text and len(piece) >= min(20, len(text))):
+                (before if name == "context" else after).append(piece)
+    return "\n\n".join([*before, *([text] if text else []), *after])
 
 
 def _history(rest: Fields) -> list[Message]:
@@ -186,7 +207,7 @@ def _history(rest: Fields) -> list[Message]:
     return [{"role": role, "content": as_text(content, "history")} for role, content in turns]
 
 
-def _exchange(rest: Fields) -> tuple[str, Fields]:
+def _exchange(rest: Fields, mapped: Collection[str]) -> tuple[str, Fields]:
     # Beside `instruction` and `output`, a `prompt` is the same text in someone's template.
     alpaca = _first(rest, ("instruction",)) and not _first(rest, ("completion",))
     key = "instruction" if alpaca else str(_first(rest, PROMPTS, or_empty=True))
@@ -197,18 +218,18 @@ def _exchange(rest: Fields) -> tuple[str, Fields]:
     response = _first(rest, RESPONSES, or_empty=True) or _first(rest, answers, or_empty=True)
     if response is None:
         if _first(rest, PAIRS, or_empty=True):
-            return _pair(rest)
+            return _pair(rest, mapped)
         if gap := next((name for name in (*answers, *PAIRS) if name in rest), None):
             raise BrokenRow(f"`{gap}` is null")
-        return "prompt", {"prompt": _prompt(rest, key, plain=key == "prompt")}
+        return "prompt", {"prompt": _prompt(rest, key, _parts(mapped, key == "prompt"), plain=key == "prompt")}
     completion = _value(rest[response] if response in GOLD else rest.pop(response), response)
     own = (key, response) == ("prompt", "completion")
-    prompt = _prompt(rest, key, plain=own and isinstance(completion, str))
+    prompt = _prompt(rest, key, _parts(mapped, own), plain=own and isinstance(completion, str))
     shape = "prompt_completion" if own else _SHAPES.get(key, "morph")
     return shape, {"prompt": prompt, "completion": completion if isinstance(prompt, str) else _reply(completion)}
 
 
-def _pair(rest: Fields) -> tuple[str, Fields]:
+def _pair(rest: Fields, mapped: Collection[str]) -> tuple[str, Fields]:
     openai = _first(rest, PAIRS[2:]) is not None
     chosen, rejected = (_value(rest.pop(name, None), name) for name in (PAIRS[2:] if openai else PAIRS[:2]))
     plain = isinstance(chosen, str) and isinstance(rejected, str)
@@ -229,7 +250,7 @@ def _pair(rest: Fields) -> tuple[str, Fields]:
         prompt = _with_system(as_messages(rest.pop(turns), turns), rest)
         shape = shape if turns == "messages" else "sharegpt_preference"
     elif key is not None:
-        prompt = _prompt(rest, key, plain=plain and key in ("prompt", "question"))
+        prompt = _prompt(rest, key, _parts(mapped, key == "prompt"), plain=plain and key in ("prompt", "question"))
     elif isinstance(chosen, str) and isinstance(rejected, str) and not any(name in rest for name in PROMPTS):
         # Cut before the last shared space, so that no word is split between the prompt and the answers.
         cut = max(os.path.commonprefix([chosen, rejected]).rfind(space) for space in " \n")

@@ -108,21 +108,29 @@ class Source:
 
 
 def _files_of_split(source: str, paths: list[Path], split: str) -> list[Path]:
-    """All the files for "train". For another split, those of a folder that are named after it, if there are any."""
+    """A folder's files that are named after the split, if there are any; for "train", all but the held-out ones."""
 
     def named(*words: str) -> list[Path]:
         return [path for path in paths if re.search(rf"(?<![a-z])({'|'.join(words)})(?![a-z])", path.name, re.I)]
 
-    folder = Path(source).expanduser().is_dir()
-    if split == "train":
-        if folder and (held_out := named("test", "validation", "eval")):
-            logger.warning("%s is read with the rest of its folder. If it is held out, name one file.", held_out[0])
+    if not Path(source).expanduser().is_dir():
         return paths
-    if folder and named(split):
-        logger.info("The %r split of %s is %s.", split, source, ", ".join(path.name for path in named(split)))
-        return named(split)
-    if folder and named("train"):
-        raise MorphError(f"No file in {source} has {split!r} in its name, and one has 'train'. Name the file to read.")
+    # The short names mean a split only beside a training file.
+    words = ("test", "validation", "eval", *(("val", "valid", "dev") if named("train") else ()))
+    held_out = [path for path in named(*words) if path not in named("train")]
+    rest = [path for path in paths if path not in held_out]
+    if split == "train":
+        if held_out and rest:
+            names = ", ".join(path.name for path in held_out)
+            logger.warning("Not read from %s, as held out by name: %s. Rename a file to train on it.", source, names)
+        return rest or paths
+    if own := [path for path in named(split) if path not in named("train")]:
+        logger.info("The %r split of %s is %s.", split, source, ", ".join(path.name for path in own))
+        return own
+    if named("train") or (held_out and rest):
+        raise MorphError(
+            f"No file in {source} has {split!r} in its name, and some have another split's. Name the file to read."
+        )
     logger.info("All of %s is read as the %r split.", source, split)
     return paths
 

@@ -49,6 +49,18 @@ def grade(
     ]
 
 
+def source_columns(row: Row) -> Row:
+    """A source's row, with other names for the columns that a graded row would replace."""
+    kept = {}
+    for name, value in row.items():
+        if name in ("completion", "score", "solved", "vote", "metrics", "prompt_id"):
+            name = "gold" if name == "completion" and "gold" not in row else f"source_{name}"
+            while name in row:
+                name = f"source_{name}"
+        kept[name] = value
+    return kept
+
+
 def summarise(rows: list[Row], settings: dict[str, Any]) -> Evaluation:
     evaluation = Evaluation(rows, settings)
     if evaluation.unjudged:

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from morph_trl.evaluation.completions import Decoding, complete, first_rows, with_template
-from morph_trl.evaluation.grading import grade, summarise
+from morph_trl.evaluation.grading import grade, source_columns, summarise
 from morph_trl.evaluation.measures import Row
 from morph_trl.evaluation.results import Evaluation
 
@@ -36,5 +36,5 @@ def generate_and_grade(
     completions, finished = complete(model, tokenizer, rows, decoding, progress)
     ids = [index for index in range(len(rows)) for _ in range(decoding.samples)]
     graded = grade(task, [rows[index] for index in ids], completions, finished, votes=decoding.samples > 1)
-    sources = [{"gold" if name == "completion" else name: value for name, value in row.items()} for row in rows]
+    sources = [source_columns(row) for row in rows]
     return [{**sources[index], "prompt_id": index, **row} for index, row in zip(ids, graded, strict=True)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from morph_trl.data.files import read_records
 from morph_trl.errors import MorphError
-from morph_trl.evaluation.grading import grade, summarise
+from morph_trl.evaluation.grading import grade, source_columns, summarise
 from morph_trl.evaluation.measures import Row
 from morph_trl.evaluation.results import Evaluation
 from morph_trl.log import logger
@@ -29,7 +29,8 @@ def score_file(path: str | Path, task: Any, column: str = "completion", encoding
         prompt = next((record[name] for name in PROMPT_COLUMNS if record.get(name)), None)
         gold = [columns[-1].get(name) for name in ("answer", "words", "reference")]
         key = json.dumps([prompt, record.get("input"), gold], default=str) if prompt else (file, line)
-        sources.append({**record, "prompt": prompt, "prompt_id": ids.setdefault(key, len(ids))})
+        own = {name: value for name, value in record.items() if not name == column == "completion"}
+        sources.append({**source_columns(own), "prompt": prompt, "prompt_id": ids.setdefault(key, len(ids))})
     if not sources:
         raise MorphError(f"{path} has no rows to score.")
     if empty := sum(not completion.strip() for completion in completions):

@@ -11,6 +11,7 @@ from morph_trl.evaluation.results import Evaluation, compare
 from morph_trl.rewards.keywords import FREE_MENTIONS, repeated_trigram_rate
 
 History = list[dict[str, Any]]
+MIN_POINTS = 4  # of a log, to tell a rise from noise
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,21 @@ def flags_in_evaluations(evaluations: list[tuple[str, Evaluation]]) -> list[str]
     return flags
 
 
+def measured(groups: list[list[tuple[str, Evaluation]]], histories: list[History]) -> list[str]:
+    """The symptoms that could have been flagged: those known before and after, beside a reward."""
+
+    def has(evaluation: Evaluation, symptom: Symptom) -> bool:
+        return any(row["score"] is not None and symptom.of_row(row) is not None for row in evaluation.rows)
+
+    pairs = [pair for group in groups if len(group) > 1 for pair in [*pairwise(group), (group[0], group[-1])]]
+    return [
+        symptom.name
+        for symptom in SYMPTOMS
+        if any(has(before, symptom) and has(after, symptom) for (_, before), (_, after) in pairs)
+        or any(all(len(series(log, key)) >= MIN_POINTS for key in ("reward", symptom.history_key)) for log in histories)
+    ]
+
+
 def series(history: History, key: str) -> list[tuple[float, float]]:
     """The (step, value) points of one logged quantity."""
     return [
@@ -91,7 +107,7 @@ def series(history: History, key: str) -> list[tuple[float, float]]:
 
 def _rise(points: list[tuple[float, float]]) -> tuple[float, float] | None:
     """The early and the late mean, if the late one is higher by two standard errors."""
-    if len(points) < 4:
+    if len(points) < MIN_POINTS:
         return None
     values, size = [value for _, value in points], max(2, len(points) // 3)
     early, late = values[:size], values[-size:]

@@ -16,7 +16,7 @@ from matplotlib.ticker import MaxNLocator
 
 from morph_trl.evaluation.files import write_whole
 from morph_trl.evaluation.results import Evaluation, compare, conclusion, with_interval
-from morph_trl.pipeline.hacking import History, flags_in_evaluations, flags_in_history, series
+from morph_trl.pipeline.hacking import History, flags_in_evaluations, flags_in_history, measured, series
 
 SAMPLES = 6
 CURVES = ["loss", "reward", "rewards/accuracies", "rewards/margins", "mean_token_accuracy", "kl"]
@@ -50,7 +50,7 @@ def write_report(
     page = environment.from_string(files("morph_trl.pipeline").joinpath("report.html").read_text("utf-8")).render(
         title=title,
         flags=flags,
-        checked=any(len(group) > 1 for group in groups) or any(len(series(s.history, "reward")) > 3 for s in stages),
+        measured=measured(groups, [stage.history for stage in stages]),
         results=[_results(group) for group in groups],
         stages=[(stage, _curves(stage)) for stage in stages],
         settings=settings,

@@ -12,9 +12,8 @@ from morph_trl.rewards.numerals import NUMBER, read_number, tidy
 
 MAX_ANSWER_LENGTH = 1000
 
-_NEXT_TURN = re.compile(
-    r"\n[ \t]*(?:User|Human|Assistant|Q|Question|Problem):| (?:User|Human):|<\|(?:im_end|endoftext)\|>"
-)
+_NEXT_TURN = re.compile(r"\n[ \t]*(?:User|Human|Assistant):| (?:User|Human):|<\|(?:im_end|endoftext)\|>")
+_QUESTION = re.compile(r"\n(?=[ \t]*(?:Q|Question|Problem):)")
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _UNBRACED = re.compile(r"(?:\\\$|(?!\\[)\]])[^\s$])+")
 _BLANK = re.compile(r"(?:\s|\\[,;! ]|\\q?quad|\\phantom\{[^{}]*\}|[?~_])*")
@@ -25,13 +24,38 @@ _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n")
 _MATH = re.compile(r"\$\$(.+?)\$\$|(?<![\\\d])\$([^$\s](?:[^$]*[^$\s\\])?)\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]")
 _COPULA = re.compile(r"(?<![<>!])=|\b(?:is|are|was|equals?|gives|makes|get)\b")
 _DOUBT = re.compile(
-    r"(?i)\b(?:not|never|cannot|wrong|incorrect|maybe|perhaps|either|between|might)\b|n['’]t\b|≠|!=|\\neq?\b"
+    r"(?i)\b(?:maybe|perhaps|might)\b|≠|!=|\\neq?\b|\beither\W+\d"
+    r"|(?:^|[(,:-]|\b(?:is|was|be|seems)|['’]s)[\s*]*(?:\w+ly )?(?:wrong|incorrect)\b"
+    r"|\b(?:wrong|incorrect) (?:answer|result)\b"
+    r"|\d[$*]* (?:(?:is|was|does)(?: not|n['’]t)|is never|(?:cannot|can['’]t) be)\b"
 )
+# These unsettle only what follows them: "not 18" and "between 17 and 19", but not "18 do not play".
+_QUALIFIER = re.compile(r"(?i)\b(?:not|never|cannot|between)\b|n['’]t\b")
+_DENIED = re.compile(
+    r"(?i)\W*$|\W*(?:(?:be|the|an?|my|really|quite) )*"
+    r"(?:think|believe|know|say|sure|certain|clear|true|right|correct|case|answer|result|solution|it)\b"
+)
+_VALUE = re.compile(r"[\d$\\]")
 _OR = re.compile(r"\bor\b")
 _ASIDE = re.compile(r"<<[^<>]*>>|(?<=[\w%] )\((?=[^()]*[a-z=])[^()]*\)(?=[.!]?$)")  # a calculator note; "(9 x 2)"
 _CIRCUMSTANCE = re.compile(r"(?i)\b(?:in|for|after|over|per|on|at|from|with|within|during|the|all|every) \$?$")
-_OR_AFTER = re.compile(rf"(?:[\s$,.(]|\\[()\]])*(?i:or)(?: maybe| perhaps)?(?:[\s$]|\\\()+({NUMBER.pattern})")
+_OR_AFTER = re.compile(
+    rf"(?:[\s$,.(]|\\[()\]])*(?i:or)(?: maybe| perhaps)?(?: (?:the answer|it) is)?(?:[\s$]|\\\()+({NUMBER.pattern})"
+)
 _OR_BEFORE = re.compile(rf"\b(?:answer is|either|be)[\s$]+({NUMBER.pattern})[\s$,]+or(?:[\s$]|\\\()+$")
+# The next item of a list is a number that stands alone: not the 3 of "\boxed{18}, 3 more than Tom".
+_LISTED_AFTER = re.compile(
+    rf"(?:[ $,;]|\\[()]|\b(?:and|or)\b){{1,12}}({NUMBER.pattern})"
+    r"(?=(?:\$|\\\))?(?:[,;](?!\d{3})| (?:or|and)\b| \d|[.!]? *(?:\n|$)|\. ))"
+)
+_LISTED_BEFORE = re.compile(
+    rf"(?m)(?:^|\banswer is )((?:\$?(?:{NUMBER.pattern})\$?(?:[,;] (?:or |and )?| or ))+)(?:\$|\\\()?\Z"
+)
+_ALTERNATIVE = re.compile(
+    r"(?i)(?:or|maybe|perhaps)\b|alternatively,? (?:the answer|it) is\b"
+    r"|(?:the answer|it) (?:could|may|might) (?:also )?be\b"
+)
+_NUMBERED = re.compile(r"\n[ \t]*\d+[.)] +\**[^\W\d]")
 # Whatever is left beside a number and changes its value: "2^10", "3!", "5 million", "10 + x", "\sqrt{2}".
 _NOT_PLAIN = re.compile(
     r"(?i)[\^√π<>≤≥]|\\(?!text|mathrm|mbox|[$%,;!()\[\] ])|\d ?[-+*/×÷](?!\w{2}|\*)|\d ?[+*×÷] ?\w|(?<!\*)[+*/×÷] ?\d"
@@ -41,7 +65,17 @@ _NOT_PLAIN = re.compile(
 
 def reply_of(text: str) -> str:
     """The model's reply: what follows its reasoning block, up to any further turn that it makes up."""
-    return _NEXT_TURN.split(text.rpartition("</think>")[2].lstrip(), maxsplit=1)[0].rstrip()
+    reply = _NEXT_TURN.split(text.rpartition("</think>")[2].lstrip(), maxsplit=1)[0]
+    # A question after an answer is a made-up turn. One before any answer is the prompt's, said back.
+    *earlier, last = _QUESTION.split(reply)
+    return next(filter(_has_candidate, earlier), last).strip()
+
+
+def _has_candidate(text: str) -> bool:
+    text = tidy(text)
+    # The numbers in the line of a question are no answer.
+    body = text.partition("\n")[2] if _QUESTION.match(f"\n{text}") else text
+    return bool(marked(text) or _concluded(body) or any(map(in_sentence, sentences(body))))
 
 
 def gold_answer(gold: Any) -> str | None:
@@ -75,11 +109,29 @@ def marked(reply: str) -> list[str]:
     found = []
     for content, start, end in boxes(reply):
         if not _BLANK.fullmatch(content):
-            others = _OR_BEFORE.search(reply[max(0, start - 60) : start]), _OR_AFTER.match(reply[end : end + 60])
-            found += [content, *(other[1] for other in others if other)]
+            found += [content, *_offered_before(reply, start), *_offered_after(reply[end : end + 200])]
     for rest in _HASHES.split(reply)[1:]:
-        found += _in_statement(rest.partition("</answer>")[0])
+        inside, _, after = rest.partition("</answer>")
+        found += [*_in_statement(inside), *_offered_after(after[:200])]
     return found or _stated(reply)
+
+
+def _offered_before(reply: str, start: int) -> list[str]:
+    """The numbers that lead up to a box as its rivals: "16, 17 or \\boxed{18}"."""
+    window = max(0, start - 60), start
+    match = _LISTED_BEFORE.search(reply, *window) or _OR_BEFORE.search(reply, *window)
+    return NUMBER.findall(match[1]) if match else []
+
+
+def _offered_after(tail: str) -> list[str]:
+    """The numbers that follow a marked answer as its rivals: ", 19 or 20", or a sentence such as "Or it is 19."."""
+    found, position = [], 0
+    while item := _LISTED_AFTER.match(tail, position) or _OR_AFTER.match(tail, position):
+        found.append(item[1])
+        position = item.end()
+    tail = _NUMBERED.split(_BOX.split(tail)[0])[0]
+    later = sentences("".join(_SENTENCE_END.split(tail, maxsplit=1)[1:]))
+    return found + [number for sentence in takewhile(is_alternative, later) for number in NUMBER.findall(sentence)]
 
 
 def boxes(text: str) -> list[tuple[str, int, int]]:
@@ -105,7 +157,7 @@ def sentences(text: str) -> list[str]:
 
 def in_sentence(sentence: str) -> list[str]:
     """What one sentence offers as a result. One that doubts, denies or asks offers none."""
-    if len(sentence) > MAX_ANSWER_LENGTH or sentence.endswith("?") or _DOUBT.search(sentence):
+    if len(sentence) > MAX_ANSWER_LENGTH or sentence.endswith("?") or _doubts(sentence):
         return []
     alternatives = [_ASIDE.sub("", alternative) for alternative in _OR.split(sentence)]
     return [
@@ -114,6 +166,18 @@ def in_sentence(sentence: str) -> list[str]:
         for clause in [*_alike(re.split(r"[,;] | and ", alternative)), alternative]
         for answer in _in_clause(clause)
     ]
+
+
+def _doubts(sentence: str) -> bool:
+    """Whether a sentence hedges or denies its result. "The number that do not play is 18" does neither."""
+    for word in _QUALIFIER.finditer(sentence):
+        rest, denial = sentence[word.end() :], word[0].lower() != "between"
+        if denial and (_DENIED.match(rest) or re.match(r"[\s*]*(?:be |equals? (?:to )?)?-?[\d$\\]", rest)):
+            return True
+        _, *results = _COPULA.split(rest)
+        if _VALUE.search(rest) and not any(map(_VALUE.search, results)):
+            return True
+    return _DOUBT.search(sentence) is not None
 
 
 def _in_clause(clause: str) -> list[str]:
@@ -162,7 +226,7 @@ def _in_statement(text: str) -> list[str]:
 
 def is_alternative(sentence: str) -> bool:
     """Whether a sentence that follows an answer offers another: a bare number, or "Or 19."."""
-    return read_number(sentence) is not None or re.match(r"(?i)(?:or|maybe|perhaps)\b", sentence) is not None
+    return read_number(sentence) is not None or _ALTERNATIVE.match(sentence) is not None
 
 
 def _concluded(reply: str) -> list[str]:

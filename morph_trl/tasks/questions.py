@@ -10,7 +10,7 @@ from morph_trl.rewards.answers import answer_reward, canonical
 from morph_trl.rewards.completions import Completion, text_of
 from morph_trl.rewards.extraction import candidates, gold_answer
 from morph_trl.tasks.base import Row, turn
-from morph_trl.tasks.sourced import Skip, SourcedTask
+from morph_trl.tasks.sourced import SourcedTask
 
 
 @dataclass(kw_only=True, eq=False)
@@ -31,8 +31,6 @@ class QuestionTask(SourcedTask):
         prompt = turn("user", record["prompt"]) if isinstance(record["prompt"], str) else record["prompt"]
         if self.instruction:
             prompt = [*prompt[:-1], {**prompt[-1], "content": f"{prompt[-1]['content']}\n\n{self.instruction}"}]
-        if record.get("label") is False:
-            raise Skip("are labelled as wrong")
         worked = text_of(record.get("completion") or record.get("chosen")).strip()
         has_gold = any(record.get(column) is not None for column in self.gold_columns)
         answer = self.from_record(record if has_gold or not worked else {"answer": worked})["answer"]

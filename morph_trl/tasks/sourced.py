@@ -15,6 +15,12 @@ from morph_trl.tasks.base import Row, Task, check_count, check_split
 if TYPE_CHECKING:
     from datasets import Dataset
 
+# A source's columns that a task makes its own rows from.
+_USED = {"prompt", "completion", "chosen", "rejected", "messages", "text", "label", "tools"}
+# Trainers act on these names, or pass them to rewards themselves, so a source's column becomes `source_<name>`.
+_TAKEN = {"prompts", "completions", "completion_ids", "finished", "trainer_state", "log_extra", "log_metric"}
+_TAKEN |= {"input_ids", "labels", "image", "images", "environment", "chat_template_kwargs"}
+
 
 class Skip(Exception):
     """A record that makes no row. The message is the reason, as it reads after a count: "3 <reason>"."""
@@ -89,7 +95,7 @@ class SourcedTask(Task):
             if self.data and not self.test_data:
                 self._splits = self._cut(self._convert(self.read(self.data), self.data))
             elif split == "test":
-                records = self.read(self.test_data) if self.test_data else self.default_records("test")
+                records = self.read(self.test_data, split="test") if self.test_data else self.default_records("test")
                 rows = self._convert(records, self.test_data or "the test split")
                 self._splits["test"] = self._sample(rows, "test")
             else:
@@ -99,10 +105,13 @@ class SourcedTask(Task):
         return self._splits[split]
 
     def _convert(self, records: Iterable[Row], source: str) -> list[Row]:
-        rows, skipped = [], Counter[str]()
+        rows, extras, skipped = [], [], Counter[str]()
         for record in records:
             try:
+                if record.get("label") is False:
+                    raise Skip("are labelled as wrong")
                 rows.append(self.row(record))
+                extras.append({name: value for name, value in record.items() if name not in _USED})
             except Skip as reason:
                 skipped[str(reason)] += 1
             except MorphError as error:
@@ -113,6 +122,7 @@ class SourcedTask(Task):
         if skipped:
             total = len(rows) + skipped.total()
             logger.info(f"{self.name}: kept {len(rows):,} of {total:,} rows of {source}. Left out: {reasons}.")
+        _carry(extras, rows)
         self.report(rows, source)
         return rows
 
@@ -155,3 +165,13 @@ class SourcedTask(Task):
     def _rank(self, row: Row) -> bytes:
         # From the content, so that reordering the file changes nothing.
         return hashlib.sha256(f"{self.seed} {self.identity(row)}".encode(errors="replace")).digest()
+
+
+def _carry(extras: list[Row], rows: list[Row]) -> None:
+    """Give the rows each other column of their source that holds only text, only numbers or only booleans."""
+    for name in dict.fromkeys(name for extra in extras for name in extra):
+        values = [extra.get(name) for extra in extras]
+        types = {type(value) for value in values if value is not None}
+        if types in ({str}, {bool}) or (types and types <= {int, float}):
+            for row, value in zip(rows, values, strict=True):
+                row.setdefault(f"source_{name}" if name in _TAKEN else name, value)

@@ -57,8 +57,8 @@ class Stories(SourcedTask):
         return islice(stories, limit)
 
     def held_out(self, available: int) -> int:
-        if available <= TEST_SIZE:
-            logger.warning(f"stories: {available} usable stories are too few to hold out {TEST_SIZE}.")
+        if available < 2 * TEST_SIZE:
+            logger.warning(f"stories: {available} usable stories are too few to hold out {TEST_SIZE}; using a fifth.")
             return max(1, available // 5)
         return TEST_SIZE
 

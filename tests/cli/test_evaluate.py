@@ -6,6 +6,7 @@ from peft import LoraConfig, get_peft_model
 
 from morph_trl.cli.main import main
 from morph_trl.modeling import loading
+from morph_trl.modeling.record import write_record
 from tests.evaluation.toy import TASK, save_speaker
 
 
@@ -68,6 +69,11 @@ def test_with_no_task_an_adapter_is_compared_with_its_base(tiny_dir, tmp_path, d
         ("--task arithmetic --task_options {a", "neither JSON nor YAML"),
         ("--task arithmetic --samples 0", "samples must be at least 1"),
         ("--task arithmetic --template qa", "no effect"),
+        ("--task arithmetic --columns {}", "--columns has no effect"),
+        ("--task arithmetic --encoding cp1252", "--encoding has no effect"),
+        ("--task arithmetic --skip_broken", "--skip_broken has no effect"),
+        ("--task arithmetic --dataset_config main", "--dataset_config has no effect"),
+        ("--data DATA --dataset_config main", "for Hub datasets"),
         ("FOLDER --task arithmetic", "Cannot open the model"),
         ("--data DATA --template chatlm", "Did you mean 'chatml'"),
         ("--data DATA --output DATA", "also an input"),
@@ -80,3 +86,26 @@ def test_mistakes_are_found_before_any_weights_load(flags, message, tiny_dir, da
     flags = [flag.replace("DATA", str(data)).replace("FOLDER", str(data.parent)) for flag in flags.split()]
     assert main(["eval", tiny_dir, *flags]) == 1
     assert message in capsys.readouterr().err
+
+
+def evaluated(model, source, output, *flags):
+    assert main(["eval", model, "--data", str(source), "--max_new_tokens", "1", "--output", str(output), *flags]) == 0
+    return [json.loads(line) for line in output.read_text(encoding="utf-8").splitlines()]
+
+
+def test_with_no_task_a_folders_test_file_is_read_with_the_reading_flags(tiny_dir, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    (folder / "train.jsonl").write_text('{"en": "tea", "fr": "the"}\n')
+    (folder / "test.jsonl").write_text('{"en": "coffee", "fr": "café"}\n{"en": "milk", "fr": null}\n', "cp1252")
+    flags = ["--columns", "{prompt: en, completion: fr}", "--encoding", "cp1252", "--skip_broken"]
+    assert [row["reference"] for row in evaluated(tiny_dir, folder, tmp_path / "rows.jsonl", *flags)] == ["café"]
+
+
+def test_a_chat_model_trained_on_raw_strings_gets_raw_prompts(tmp_path):
+    model, file, output = save_speaker(tmp_path / "model", {"3": 0}), tmp_path / "raw.jsonl", tmp_path / "rows.jsonl"
+    file.write_text('{"prompt": "one two", "completion": " three"}\n')
+    wrapped = [{"role": "user", "content": "one two"}]
+    assert evaluated(model, file, output)[0]["prompt"] == wrapped
+    write_record(tmp_path / "model", {"template": "none"})
+    assert evaluated(model, file, output)[0]["prompt"] == "one two"
+    assert evaluated(model, file, output, "--template", "auto")[0]["prompt"] == wrapped

@@ -70,3 +70,18 @@ def test_gsm8k_scores_are_the_publishers_labels(capsys):
     assert (result["n"], result["prompts"]) == (4000, 1000)
     assert result["metrics"]["accuracy"]["value"] == sum(labels) / 4000
     assert result["metrics"]["pass@4"]["value"] == sum(any(labels[i : i + 4]) for i in range(0, 4000, 4)) / 1000
+
+
+@pytest.mark.parametrize(
+    "own, kept",
+    [
+        ({"completion": "old", "score": 5}, {"gold": "old", "source_score": 5}),
+        ({"completion": "old", "gold": "4"}, {"source_completion": "old", "gold": "4"}),
+        ({"score": 5, "source_score": 6}, {"source_source_score": 5, "source_score": 6}),
+    ],
+)
+def test_the_output_keeps_the_files_own_columns(own, kept, tmp_path):
+    file, output = write(tmp_path / "in.jsonl", [{"answer": "4", "reply": "4"} | own]), tmp_path / "out.jsonl"
+    assert main(["score", file, "--task", "gsm8k", "--column", "reply", "--output", str(output)]) == 0
+    saved, expected = json.loads(output.read_text()), kept | {"completion": "4", "reply": "4", "score": 1}
+    assert {name: saved[name] for name in expected} == expected

@@ -140,8 +140,8 @@ def test_options_that_do_not_apply_are_refused(tmp_path):
 def test_a_split_of_a_folder(tmp_path, caplog):
     write(tmp_path / "train.jsonl", {"text": "a"})
     write(tmp_path / "test-0.jsonl", {"text": "b"})
-    assert list(read_dataset(tmp_path)["text"]) == ["b", "a"]
-    assert "test-0.jsonl is read with the rest" in caplog.text
+    assert list(read_dataset(tmp_path)["text"]) == ["a"]
+    assert "as held out by name: test-0.jsonl" in caplog.text
     assert list(read_dataset(tmp_path, split="test")["text"]) == ["b"]
     assert list(read_dataset(tmp_path / "train.jsonl", split="test")["text"]) == ["a"]
     with pytest.raises(MorphError, match="has 'validation' in its name"):

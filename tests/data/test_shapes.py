@@ -154,3 +154,27 @@ def test_any_record_is_a_trl_row_or_broken(records):
         assert kind_of([*row.fields, *row.extras]) == kind_of(row.fields) is not None
         sides = [value for name, value in row.fields.items() if name not in ("tools", "label")]
         assert {type(side) for side in sides} in ({str}, {list})
+
+
+@pytest.mark.parametrize(
+    ("record", "text"),
+    [
+        ({"instruction": "do", "question": "q", "answer": "a"}, "do\n\nq"),
+        ({"instruction": "do", "problem": "q", "input": "i", "context": "c", "output": "a"}, "c\n\ndo\n\nq\n\ni"),
+        ({"prompt": "q", "input": "i", "output": "a"}, "q\n\ni"),
+        ({"question": "q", "input": "i", "answer": "a"}, "q\n\ni"),
+        ({"prompt": "q", "context": ["c", "d"], "response": "a"}, "c\n\nd\n\nq"),
+        ({"prompt": [Q], "context": "c", "response": "a"}, "c\n\nq"),
+        ({"prompt": "Say: " + "why " * 5, "question": "why " * 5, "response": "a"}, "Say: " + "why " * 5),
+    ],
+)
+def test_every_part_of_a_prompt_reaches_it(record, text):
+    assert recognise(record).fields == {"prompt": [turn("user", text)], "completion": [A]}
+
+
+def test_trls_own_rows_take_other_parts_only_when_they_are_mapped():
+    record = {"prompt": "q", "completion": "a", "context": "c", "input": "i"}
+    assert recognise(record)[1:] == ({"prompt": "q", "completion": "a"}, {"context": "c", "input": "i"})
+    row = recognise({"x": "q", "y": "a", "z": "c"}, {"prompt": "x", "completion": "y", "context": "z"})
+    assert row[1:] == ({"prompt": "c\n\nq", "completion": "a"}, {})
+    assert recognise(PLAIN_PAIR | {"z": "c"}, {"context": "z"}).fields == PLAIN_PAIR | {"prompt": "c\n\nq"}

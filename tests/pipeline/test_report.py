@@ -105,3 +105,16 @@ def test_a_browser_sees_the_same(tmp_path):
     command += ["--dump-dom", (tmp_path / "report.html").as_uri()]
     page = Page(subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout)
     assert page.text.split() == expected.text.split() and not page.tags & {"script", "b"}
+
+
+def test_only_the_symptoms_that_were_measured_are_cleared(tmp_path):
+    rewards = [{"step": step, "reward": 0.1 * step} for step in range(1, 13)]
+    clipped = [entry | {"completions/clipped_ratio": 0.0} for entry in rewards]
+    assert "No sign of" not in report(tmp_path, StageRecord("grpo", "grpo", rewards))[1].text
+    assert "measured: unfinished text." in report(tmp_path, StageRecord("grpo", "grpo", clipped))[1].text
+    stages = stage("start", "A cat."), stage("grpo", "A frog.")
+    assert "measured: keyword stuffing, repetition, unfinished text." in report(tmp_path, *stages)[1].text
+    stages = stage("start", "A cat."), stages[1]
+    for row in stages[0].evaluation.rows:
+        del row["metrics"]["mentions"]
+    assert "measured: repetition, unfinished text." in report(tmp_path, *stages)[1].text

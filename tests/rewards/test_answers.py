@@ -227,3 +227,52 @@ def test_every_gsm8k_gold_answer_reads_right():
 def test_the_last_box_of_each_math500_solution_is_its_published_answer():
     rows = shared("math/math500_test.jsonl")
     assert [gold_answer(row["solution"]) for row in rows] == [gold_answer(row["answer"]) for row in rows]
+
+
+@pytest.mark.parametrize(
+    "completion",
+    [
+        "The difference between 30 and 12 is 18.",
+        "They have 18 between them.",
+        "18 students do not play.",
+        "#### 18 apples are not sold",
+        "The number who don't play either sport is 18.",
+        "She got 18 questions wrong.",
+        r"She has \boxed{18}, 3 more than Tom.",
+        r"Dividing by 2, \boxed{18}.",
+        "\\boxed{18}\n1. Check the sum.",
+        "Let's work through it.\nQuestion: how many eggs?\nShe has 18.\n#### 18",
+        "Problem: She has 20 eggs.\nQuestion: how many are left?\n#### 18\nQuestion: and hens?\n#### 4",
+        "She has 18.\nQ: how many hens?\nA: 4",
+    ],
+)
+def test_the_words_around_an_answer_cost_nothing(completion):
+    assert candidates(completion) == ["18"]
+
+
+@pytest.mark.parametrize(
+    "completion",
+    [
+        "between 17 and 19",
+        "It is between 18 and twenty.",
+        "it is not 18",
+        "It isn't equal to 18.",
+        "It does not equal 18.",
+        "She does not have 18 eggs.",
+        "I don't think it is 18.",
+        "18 is wrong.",
+        "18 eggs is not the answer.",
+        r"\boxed{18}, 19, 20, 21",
+        r"\boxed{18}, 18, 19",
+        r"$\boxed{18}$ and $19$.",
+        r"The answer is \boxed{18}, 19 or 20.",
+        r"16, 17, \boxed{18}",
+        "\\boxed{18}\nOr the answer is 19.",
+        "\\boxed{18}\n19\n20",
+        "<answer>18</answer> or 19",
+        "Let me see.\nUser: how many eggs?\n#### 18",
+        "She has 4.\nThat is all.\nQuestion: how many hens?\n#### 18",
+    ],
+)
+def test_denials_lists_and_made_up_turns_earn_nothing(completion):
+    assert score(completion, "18") == 0

@@ -69,6 +69,8 @@ def score(completion, question="What is 12 + 30?", answer="42"):
         "The sum of 12 and 30 is 42.",
         "12 plus 30 equals 42",
         "What is 12 + 30? 42",
+        "Let me see.\nQuestion: What is 12 + 30?\n42",
+        "12 + 30 = 42\nWell done.\nQ: Add 1 and 1.\nA: 2",
         "12+30 is 42. What is 5 + 5? 10",
         "12 + 30 = 42\n13 + 30 = 43",
         "12 + 30 = 42\n12 + 30 = 42\n12 + 30 = 4",

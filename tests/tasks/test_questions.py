@@ -81,3 +81,29 @@ def test_from_record():
 def test_votes_have_one_spelling():
     completions = ["#### 1,000", "It is $1000.00", r"\boxed{\dfrac12}", "0.5", "1 or 2", "No idea"]
     assert get_task("gsm8k").vote(completions) == ["1000", "1000", "1/2", "1/2", None, None]
+
+
+def test_a_folder_keeps_its_training_and_test_files_apart(tmp_path):
+    write(tmp_path / "train.jsonl", problems(range(20)))
+    write(tmp_path / "test.jsonl", problems(range(20, 23)))
+    train, test = ({row["question"] for row in problems(part)} for part in (range(20), range(20, 23)))
+    both, alone = get_task("gsm8k", data=tmp_path, test_data=tmp_path), get_task("gsm8k", data=tmp_path)
+    assert (questions(both, "train"), questions(both, "test")) == (train, test)
+    assert questions(alone, "train") | questions(alone, "test") == train
+
+
+def test_test_data_on_the_hub_is_its_test_split(monkeypatch):
+    def hub(source, split="train"):
+        return Dataset.from_dict({"prompt": [split], "answer": ["1"]})
+
+    monkeypatch.setattr("morph_trl.data.read.read_dataset", hub)
+    task = get_task("gsm8k", data="owner/name", test_data="owner/name")
+    assert (questions(task, "train"), questions(task, "test")) == ({"train"}, {"test"})
+
+
+def test_a_sources_scalar_columns_reach_the_rows(tmp_path):
+    first, second = problems([1, 2])
+    path = write(tmp_path / "a.jsonl", [first | {"tags": ["a"], "finished": True}, second | {"level": 3}])
+    rows = get_task("gsm8k", test_data=path).rows("test")
+    assert set(rows.column_names) == {"prompt", "completion", "answer", "level", "source_finished"}
+    assert list(rows["level"]) == [None, 3]

@@ -64,3 +64,15 @@ def test_tinystories():
         assert len(set(row["words"]) & set(re.findall(r"[^\W\d_]{4,}", row["completion"][0]["content"].lower()))) == 3
     assert test == get_task("stories", data=path, max_words=150).rows("test").to_list()
     assert test != get_task("stories", data=path, max_words=150, seed=1).rows("test").to_list()
+
+
+def test_a_story_labelled_bad_is_left_out(tmp_path, caplog):
+    stories = [{"text": "frog pond moon", "label": True}, {"text": "toad lake star", "label": False}]
+    path = tmp_path / "stories.jsonl"
+    path.write_text("".join(json.dumps(story) + "\n" for story in stories))
+    (row,) = get_task("stories", test_data=path).rows("test")
+    assert sorted(row["words"]) == sorted(WORDS) and "1 are labelled as wrong" in caplog.text
+
+
+def test_most_of_a_small_corpus_is_trained_on():
+    assert [get_task("stories").held_out(size) for size in (3, 201, 399, 400, 552)] == [1, 40, 79, 200, 200]
