@@ -12,8 +12,8 @@ from typing import Any
 # Set before the libraries read them.
 os.environ |= {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
-from benchmarks.measure import Bench  # noqa: E402
-from benchmarks.workloads import WORK, Work  # noqa: E402
+from benchmarks.measure import Bench
+from benchmarks.workloads import WORK, Work
 
 log = logging.getLogger("benchmark").warning
 
@@ -108,7 +108,9 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="shorter work, one run a side, and no search")
     parser.add_argument("--output", type=Path, default=Path("output/benchmark.json"))
     args = parser.parse_args()
-    if missing := [str(args.data / WORK[name].file) for name in args.work if not (args.data / WORK[name].file).exists()]:
+    if missing := [
+        str(args.data / WORK[name].file) for name in args.work if not (args.data / WORK[name].file).exists()
+    ]:
         parser.error(f"missing data: {', '.join(dict.fromkeys(missing))}")
     bench, results = Bench(args.model, args.device, args.data.resolve(), args.cap_gb), []
     args.output.parent.mkdir(parents=True, exist_ok=True)

@@ -125,7 +125,12 @@ def generate(work: Work, rows: list[dict], model: Any, tokenizer: Any, ours: boo
         texts = sampler.generate(model, prompts, sampler.Sampling(work.new_tokens, [stop]), batch_size=size)
     else:
         model = (model.merge_and_unload() if setting.get("merged") else model).eval()
-        options = {"max_new_tokens": work.new_tokens, "do_sample": False, "eos_token_id": stop, "repetition_penalty": 1.0}
+        options = {
+            "max_new_tokens": work.new_tokens,
+            "do_sample": False,
+            "eos_token_id": stop,
+            "repetition_penalty": 1.0,
+        }
         texts = []
         for first in range(0, len(prompts), size):
             batch = tokenizer.pad({"input_ids": prompts[first : first + size]}, return_tensors="pt").to(model.device)

@@ -56,7 +56,9 @@ def _overrides(words: list[str]) -> dict[str, Any]:
         else:
             current.append(word)
     try:
-        read = {key: [text if key in _TEXT else yaml.safe_load(text) for text in texts] for key, texts in values.items()}
+        read = {
+            key: [text if key in _TEXT else yaml.safe_load(text) for text in texts] for key, texts in values.items()
+        }
     except yaml.YAMLError as error:
         raise MorphError(f"Cannot read a flag's value: {error}") from error
     return {key: found[0] if len(found) == 1 else found or True for key, found in read.items()}

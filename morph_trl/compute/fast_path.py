@@ -1,4 +1,4 @@
-"""The fast path: answers a trainer's `model(..., fused_lm_head=True)` from a plan, and leaves every other call alone."""
+"""The fast path: answers a trainer's `model(..., fused_lm_head=True)` from a plan, and leaves other calls alone."""
 
 from collections.abc import Callable
 from contextlib import nullcontext

@@ -23,8 +23,8 @@ Product = Callable[[Tensor], Tensor]
 def folded(lm: nn.Module, rows: int) -> Iterator[None]:
     """Run the linear layers from copies made for batches of about `rows`.
 
-    Only fp32 weights are folded, and not under autocast: rounding the sum to 16 or 4 bits would change the distribution.
-    Nor are they when the copies would take more than a third of the free memory.
+    Only fp32 weights are folded, and not under autocast: rounding the sum would change the distribution. Nor are they
+    when the copies would take more than a third of the free memory.
     """
     layers = list(_linear_layers(lm))
     size = sum(module.weight.nbytes for module in layers)

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from trl.kernels import ChunkedLogProbFunction
 
+from morph_trl.modeling.new_tokens import expose_head_bias
+
 # In the order in which TRL's chunked head returns them.
 _FIELDS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 # A tile of logits, 4 MB, stays in the processor's cache between the passes over it.
@@ -31,6 +33,7 @@ class Head:
 
     def score(self, lm: Any, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Each of `outputs` [tokens], for `hidden` [tokens, hidden] and `targets` [tokens]."""
+        expose_head_bias(lm)
         layer = lm.get_output_embeddings()
         weight, bias = layer.weight, layer.bias
         scale = 1 / getattr(lm.config, "logits_scaling", 1.0)

@@ -96,7 +96,9 @@ def generate(
     fold = not reason and sampling.max_new_tokens * len(batches) >= _FOLD_FROM_STEPS
     completions: list[list[int]] = [[] for _ in prompts]
     with (
-        explained_memory([f"generate fewer than {batch_size} rows at once: {_BATCH_SETTINGS}", "generate fewer tokens"]),
+        explained_memory(
+            [f"generate fewer than {batch_size} rows at once: {_BATCH_SETTINGS}", "generate fewer tokens"]
+        ),
         inference(model),
         folded(lm, len(batches[0])) if fold else nullcontext(),
         tqdm(total=len(prompts), desc=progress, disable=progress is None, unit="row") as bar,

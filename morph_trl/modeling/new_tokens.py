@@ -50,3 +50,10 @@ def train_tokens(model: Any, tokenizer: Any, tokens: list[int], peft_config: Any
     peft_config.trainable_token_indices = {name: list(tokens) for name in names} or None
     logger.info(f"Training the embeddings of new tokens: {' '.join(tokenizer.convert_ids_to_tokens(tokens[:8]))}")
     return peft_config
+
+
+def expose_head_bias(model: Any) -> None:
+    """PEFT's wrapper around a head with trainable tokens has a `weight` and no `bias`, and TRL reads both."""
+    head = model.get_output_embeddings()
+    if not hasattr(head, "bias") and hasattr(head, "token_adapter"):
+        vars(head)["bias"] = head.token_adapter.get_base_layer().bias

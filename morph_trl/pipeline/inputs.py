@@ -49,7 +49,9 @@ def gather_inputs(stage: Stage, tokenizer: Any, mined: str | None = None) -> Inp
         inputs, places = _select(stage, rows, notes)
         where = (lambda index: locate(int(places[index]))) if locate and places is not None else locate
         settings = data_settings(args, stage.data.skip_broken)
-        _, summary = prepare(inputs.train, tokenizer, stage.method, settings, locate=where, eval_dataset=inputs.held_out)
+        _, summary = prepare(
+            inputs.train, tokenizer, stage.method, settings, locate=where, eval_dataset=inputs.held_out
+        )
         if inputs.held_out is not None:
             prepare(inputs.held_out, tokenizer, stage.method, settings)
     inputs.task, inputs.template, inputs.report = task, summary.template, "\n  ".join([summary.short(), *notes])
@@ -85,7 +87,8 @@ def check_options(stage: Stage) -> None:
         "Several GPUs are visible. Start with `accelerate launch`, or pick one with `CUDA_VISIBLE_DEVICES`.": (
             args.n_gpu > 1
         ),
-        "`eval_fraction` holds rows out for nothing when `eval_strategy` is 'no'.": data.eval_fraction and not evaluates,
+        "`eval_fraction` holds rows out for nothing when `eval_strategy` is 'no'.": data.eval_fraction
+        and not evaluates,
         "`model_init_kwargs` is for Python scripts. Use `dtype`, `attn_implementation`, `model_revision`.": (
             args.model_init_kwargs
         ),
@@ -178,7 +181,9 @@ def _select(stage: Stage, rows: Any, notes: list[str]) -> tuple[Inputs, np.ndarr
     if limit < len(places):
         notes.append(f"a sample of {limit:,} of {len(places):,} rows: {reason}")
         places = np.sort(np.random.default_rng(args.seed).choice(places, limit, replace=False))
-    return (Inputs(rows, held_out), None) if len(places) == len(rows) else (Inputs(rows.select(places), held_out), places)
+    return (
+        (Inputs(rows, held_out), None) if len(places) == len(rows) else (Inputs(rows.select(places), held_out), places)
+    )
 
 
 def _pairs_reached(args: Any, pairs: int) -> int:
@@ -189,7 +194,9 @@ def _pairs_reached(args: Any, pairs: int) -> int:
     if args.resume_from_checkpoint:
         state = json.loads(Path(args.resume_from_checkpoint, "trainer_state.json").read_bytes())
         if (before := reached(state["max_steps"])) != reached(args.max_steps):
-            raise MorphError(f"This run began on a sample of {before} pairs. To go on with it, add `--max_rows {before}`.")
+            raise MorphError(
+                f"This run began on a sample of {before} pairs. To go on with it, add `--max_rows {before}`."
+            )
     return reached(args.max_steps)
 
 

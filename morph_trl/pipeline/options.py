@@ -105,7 +105,9 @@ def parse_stage(method: str, settings: dict[str, Any], flags: Sequence[str] = ()
     typed, rest = parser.parse_known_args(flags, argparse.Namespace(**dict.fromkeys(names, absent)))
     if rest:
         raise unknown("flag", rest[0].partition("=")[0], [f"--{name}" for name in names])
-    given = current_names(settings) | current_names({k: value for k, value in vars(typed).items() if value is not absent})
+    given = current_names(settings) | current_names(
+        {k: value for k, value in vars(typed).items() if value is not absent}
+    )
     values = {"output_dir": f"output/{method}", "template": "auto", **given}
     if values.get("eval_fraction") and "eval_strategy" not in values:
         values |= {"eval_strategy": "steps", "eval_steps": values.get("eval_steps", 0.25)}
@@ -116,7 +118,9 @@ def parse_stage(method: str, settings: dict[str, Any], flags: Sequence[str] = ()
     values["task_options"] = read_mapping("task_options", values.get("task_options"))
     values["columns"] = read_columns(values.get("columns"), values.pop("dataset_text_field", "text"))
     try:
-        data, model, args = (cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values}) for cls in classes)
+        data, model, args = (
+            cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values}) for cls in classes
+        )
     except (ValueError, TypeError) as error:
         raise MorphError(str(error)) from error
     return Stage(method, data, model, args, given)

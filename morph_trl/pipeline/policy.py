@@ -90,7 +90,9 @@ def load_policy(stage: Stage, tokenizer: Any) -> tuple[Any, Any]:
 def _say_what_the_adapter_keeps(stage: Stage, adapter: PeftConfig) -> None:
     kept = {key: getattr(adapter, name, None) for key, name in _ADAPTER_KEYS.items() if key in stage.given}
     kept = {key: sorted(value) if isinstance(value, set | list) else value for key, value in kept.items()}
-    asked = {key: sorted(value) if isinstance(value, list) else value for key, value in stage.given.items() if key in kept}
+    asked = {
+        key: sorted(value) if isinstance(value, list) else value for key, value in stage.given.items() if key in kept
+    }
     if differing := {key: value for key, value in kept.items() if value != asked[key]}:
         shown = json.dumps(differing)[:200]
         logger.warning(f"Training continues in the starting adapter, which keeps its own settings: {shown}.")

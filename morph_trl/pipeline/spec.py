@@ -69,7 +69,9 @@ def read_pipeline(recipe: str, overrides: dict[str, Any]) -> Pipeline:
     shared, overrides = read_recipe(path), dict(overrides)
     entries = shared.pop("stages", None)
     if not isinstance(entries, list) or not entries:
-        raise MorphError(f"{path} needs a list of `stages`. One stage's YAML goes to `morph-trl sft|dpo|grpo --config`.")
+        raise MorphError(
+            f"{path} needs a list of `stages`. One stage's YAML goes to `morph-trl sft|dpo|grpo --config`."
+        )
     title = path.parent.name if path.stem == "pipeline" else path.stem
     own = {key: overrides.pop(key, shared.pop(key, None)) for key in ("model_name_or_path", "output_dir")}
     if not own["model_name_or_path"]:
@@ -115,7 +117,9 @@ def check_pipeline(pipeline: Pipeline) -> None:
     """Find every mistake that can be found without weights: in settings, data, templates and rewards."""
     first = pipeline.steps[0].settings
     revision = first.get("model_revision")
-    tokenizer = load_tokenizer(pipeline.model, trust_remote_code=bool(first.get("trust_remote_code")), revision=revision)
+    tokenizer = load_tokenizer(
+        pipeline.model, trust_remote_code=bool(first.get("trust_remote_code")), revision=revision
+    )
     adapted, mined = adapter_base(pipeline.model, revision) is not None, None
     for step in pipeline.steps:
         try:

@@ -1,5 +1,6 @@
 """One training stage, from its settings to a saved model and its report."""
 
+import os
 import platform
 import time
 from importlib.metadata import version
@@ -47,7 +48,11 @@ def train_alone(stage: Stage) -> None:
 
 def last_checkpoint(folder: Path) -> str | None:
     """The newest whole checkpoint. The trainer's state is written last, so one without it was cut short."""
-    whole = {int(step): file.parent for file in folder.glob("checkpoint-*/trainer_state.json") if (step := file.parent.name.partition("-")[2]).isdecimal()}
+    whole = {
+        int(step): file.parent
+        for file in folder.glob("checkpoint-*/trainer_state.json")
+        if (step := file.parent.name.partition("-")[2]).isdecimal()
+    }
     return str(whole[max(whole)]) if whole else None
 
 
@@ -62,7 +67,9 @@ def _check_folder(folder: Path, resume: Any) -> str | None:
     if folder.is_dir() and any(folder.iterdir()) and not own:
         what = "another run" if checkpoint or (folder / RECORD).exists() else "other files"
         resumable = ", or continue it with `--resume_from_checkpoint true`" if checkpoint and not resume else ""
-        raise MorphError(f"{folder} already holds {what}. Nothing was changed. Choose another `--output_dir`{resumable}.")
+        raise MorphError(
+            f"{folder} already holds {what}. Nothing was changed. Choose another `--output_dir`{resumable}."
+        )
     return checkpoint if resume else None
 
 
@@ -77,6 +84,8 @@ def train(stage: Stage, mined: str | None = None) -> StageRecord:
     inputs = gather_inputs(stage, tokenizer, mined)
     logger.info(inputs.report)
 
+    if args.hub_token:  # the trainer would save it with its arguments, and upload that file
+        os.environ["HF_TOKEN"], args.hub_token = args.hub_token, None
     trainer = _build(stage, inputs, tokenizer)
     evaluation = _evaluation(trainer, stage, inputs)
     metrics = trainer.train(resume_from_checkpoint=args.resume_from_checkpoint).metrics

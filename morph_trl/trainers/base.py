@@ -23,7 +23,7 @@ from morph_trl.modeling.loading import (
     load_weights,
     stop_at_end_of_turn,
 )
-from morph_trl.modeling.new_tokens import train_tokens, untrained_tokens
+from morph_trl.modeling.new_tokens import expose_head_bias, train_tokens, untrained_tokens
 from morph_trl.trainers.config import data_settings, token_budget
 
 STARTING_ADVICE = [
@@ -47,18 +47,17 @@ class MorphTrainer:
         source = model if isinstance(model, str) else model.name_or_path
         if given.get("args") is None:
             given["args"] = self.config_class(f"{source.split('/')[-1]}-{self.method.upper()}")
-        self._fast_path_decided = False
-        if not _is_multimodal(given) and given.get("train_dataset") is not None:
+        self._models_ready = False
+        if is_text_only(given) and given.get("train_dataset") is not None:
             _settle_template(given, source)
         self._adjust(given)
         with explained_memory(STARTING_ADVICE):
             super().__init__(**given)
         if getattr(self, "ref_model", None) is not None and not self._is_vlm and not self._is_sharded():
             grow_vocabulary(self.ref_model, len(self.processing_class))
-        keep_4bit_trainable(self.model)
         if not self._is_vlm and self.processing_class.chat_template:
             stop_at_end_of_turn(self.model, self.processing_class)
-        self._install_fast_path()
+        self._ready_models()
 
     def _adjust(self, given: dict[str, Any]) -> None:
         """Change the arguments before TRL's constructor gets them."""
@@ -67,7 +66,9 @@ class MorphTrainer:
         """What TRL's trainer asks of its fused head."""
         raise NotImplementedError
 
-    def _prepare_rows(self: Any, dataset: Any, tokenizer: Any, args: Any, name: str, packing: bool | None = None) -> Any:
+    def _prepare_rows(
+        self: Any, dataset: Any, tokenizer: Any, args: Any, name: str, packing: bool | None = None
+    ) -> Any:
         settings = data_settings(args, packing=packing, **self._reported or {})
         with PartialState().local_main_process_first():
             dataset, summary = prepare(dataset, tokenizer, self.method, settings)
@@ -75,10 +76,21 @@ class MorphTrainer:
             logger.info(summary.short() if name == "train" else f"[{name}] {summary.short()}")
         return dataset
 
-    def _install_fast_path(self: Any) -> None:
-        if self._fast_path_decided or not getattr(self.args, "fast_path", True):
+    def _ready_models(self: Any) -> None:
+        """Once, after TRL has set the models up and before they first run."""
+        if self._models_ready:
             return
-        self._fast_path_decided = True
+        self._models_ready = True
+        keep_4bit_trainable(self.model)
+        expose_head_bias(self.model)
+        if getattr(self.args, "disable_dropout", False):  # TRL's reaches only the `nn.Dropout` modules
+            for module in self.model.modules():
+                if isinstance(getattr(module, "attention_dropout", None), float):
+                    module.attention_dropout = 0.0
+        if getattr(self.args, "fast_path", True):
+            self._install_fast_path()
+
+    def _install_fast_path(self: Any) -> None:
         if reason := self._option_obstacle() or obstacle(self.model):
             logger.warning(f"Taking the plain path: {reason}.")
             return
@@ -133,11 +145,11 @@ def memory_advice(args: Any, budget: int | None) -> list[str]:
     return [line for line, helps in advice.items() if helps]
 
 
-def _is_multimodal(given: dict[str, Any]) -> bool:
+def is_text_only(given: dict[str, Any]) -> bool:
     model, processor = given["model"], given.get("processing_class")
     if processor is not None:
-        return isinstance(processor, ProcessorMixin)
-    return hasattr(_config(given) if isinstance(model, str) else model.config, "vision_config")
+        return not isinstance(processor, ProcessorMixin)
+    return not hasattr(_config(given) if isinstance(model, str) else model.config, "vision_config")
 
 
 def _loading_options(args: Any) -> dict[str, Any]:

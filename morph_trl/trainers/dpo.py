@@ -9,7 +9,7 @@ from trl import DPOConfig, DPOTrainer
 
 from morph_trl.compute.head import Head
 from morph_trl.log import logger
-from morph_trl.modeling.loading import inference, keep_4bit_trainable
+from morph_trl.modeling.loading import inference
 from morph_trl.trainers.base import MorphTrainer
 from morph_trl.trainers.config import MorphArguments
 
@@ -64,8 +64,7 @@ class MorphDPOTrainer(MorphTrainer, DPOTrainer):
 
     def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
         # TRL calls this from its constructor, before ours has had its turn.
-        keep_4bit_trainable(self.model)
-        self._install_fast_path()
+        self._ready_models()
         # TRL's cache key covers the rows and the weights. The values depend on more.
         weights, reference = self._precompute_model_hash, self.ref_model or self.model
         self._precompute_model_hash = Hasher.hash((weights, self._reference_settings(reference)))

@@ -112,9 +112,9 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
         finally:
             self._metrics, self._scoring = metrics, {}
         if place == len(self._buffered_inputs) - 1:  # every row has its scores: let TRL log its own micro-batches
-            for self._scoring in self._buffered_inputs:
-                self._replaying = True
-                super()._compute_loss(model, self._scoring)
+            for batch in self._buffered_inputs:
+                self._replaying, self._scoring = True, batch
+                super()._compute_loss(model, batch)
             self._replaying, self._scoring = False, {}
         return loss
 

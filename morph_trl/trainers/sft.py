@@ -7,7 +7,7 @@ from trl import SFTConfig, SFTTrainer
 
 from morph_trl.compute.head import Head
 from morph_trl.log import logger
-from morph_trl.trainers.base import MorphTrainer
+from morph_trl.trainers.base import MorphTrainer, is_text_only
 from morph_trl.trainers.config import MorphArguments
 
 
@@ -25,6 +25,12 @@ class MorphSFTTrainer(MorphTrainer, SFTTrainer):
 
     method = "sft"
     config_class = MorphSFTConfig
+
+    def _adjust(self, given: dict[str, Any]) -> None:
+        # It holds here under any template, where TRL would demand generation markers.
+        if getattr(given["args"], "assistant_only_loss", False) and is_text_only(given):
+            given["args"].assistant_only_loss = False
+            given["args"].completion_only_loss = given["args"].completion_only_loss or None
 
     def _head(self) -> Head:
         args = self.args

@@ -5,9 +5,10 @@ task: stories
 task_options: {max_words: 130}
 output_dir: output/stories-grpo
 activation_checkpointing: false
-learning_rate: 1.0e-4
+learning_rate: 2.0e-4
 per_device_train_batch_size: 8
 gradient_accumulation_steps: 2
+num_generations: 4
 temperature: 0.8
-max_steps: 6
+max_steps: 12
 logging_steps: 1

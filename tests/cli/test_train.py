@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import get_token
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
@@ -42,7 +43,7 @@ def history(folder):
 
 
 def test_sft_then_dpo_then_grpo_each_from_the_one_before(tiny_dir, capsys):
-    assert run("sft", tiny_dir, "--dataset_name questions.jsonl --use_peft --learning_rate 0.05 --output_dir a") == 0
+    assert run("sft", tiny_dir, "--dataset_name questions.jsonl --use_peft --lora_dropout 0 --output_dir a") == 0
     assert run("dpo", "a", "--dataset_name pairs.jsonl --output_dir b") == 0
     assert run("grpo", "b", "--dataset_name questions.jsonl --max_completion_length 4 --beta 0.1 --output_dir c") == 0
     assert history("b")[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
@@ -165,7 +166,8 @@ def test_a_run_resumes_from_its_last_whole_checkpoint_on_the_same_pairs(tiny_dir
 
 def test_own_rewards_with_weights(tiny_dir):
     Path("my_rewards.py").write_text(
-        "def one(completions, **_): return [1] * len(completions)\ndef ten(completions, **_): return [10] * len(completions)"
+        "def one(completions, **_): return [1] * len(completions)\n"
+        "def ten(completions, **_): return [10] * len(completions)"
     )
     flags = "--reward_funcs my_rewards:one my_rewards:ten --reward_weights 2 0.5 --max_completion_length 2"
     assert run("grpo", tiny_dir, f"--dataset_name pairs.jsonl {flags}") == 0
@@ -179,11 +181,14 @@ def test_a_text_column_of_another_name_and_a_stream(tiny_dir):
 
 def test_push_to_hub_is_passed_through_and_the_token_is_not_stored(tiny_dir, monkeypatch):
     pushed = []
+    monkeypatch.setenv("HF_TOKEN", "")
     monkeypatch.setattr("transformers.Trainer.init_hf_repo", lambda self, token=None: None)
     monkeypatch.setattr("transformers.Trainer._push_from_checkpoint", lambda self, folder: None)
-    monkeypatch.setattr("transformers.Trainer.push_to_hub", lambda self, **_: pushed.append(self.args.hub_model_id))
+    monkeypatch.setattr(
+        "transformers.Trainer.push_to_hub", lambda self, **_: pushed.append((self.args.hub_model_id, get_token()))
+    )
     assert run("sft", tiny_dir, "--push_to_hub --hub_model_id me/model --hub_token hf_secret --output_dir a") == 0
-    assert pushed == ["me/model"]
+    assert pushed == [("me/model", "hf_secret")]
     assert not [path for path in Path("a").rglob("*") if path.is_file() and b"hf_secret" in path.read_bytes()]
 
 

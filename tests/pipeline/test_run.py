@@ -60,7 +60,9 @@ def test_stages_chain_and_a_second_call_redoes_only_what_changed(tiny_dir, capsy
     write(tiny_dir, stages, **SMALL)
     first = run(capsys)
     assert redone(first) == ["1-eval", "2-sft", "3-mine", "4-dpo", "5-grpo", "6-eval"]
-    started = [json.loads(Path(f"output/p/{name}/morph_run.json").read_text())["started_from"] for name in ("4-dpo", "5-grpo")]
+    started = [
+        json.loads(Path(f"output/p/{name}/morph_run.json").read_text())["started_from"] for name in ("4-dpo", "5-grpo")
+    ]
     assert started == ["output/p/2-sft", "output/p/4-dpo"] and first["model"] == "output/p/5-grpo"
     assert first["stages"][0]["metrics"]["accuracy"].keys() == {"value", "low", "high"} and first["conclusion"]
     assert "5-grpo" in Path(first["report"]).read_text()
@@ -90,7 +92,15 @@ def test_changed_data_or_code_or_a_deleted_result_redoes_a_stage(tiny_dir, capsy
 
 
 def test_an_interrupted_stage_continues_from_its_checkpoint(tiny_dir, capsys, monkeypatch, caplog):
-    write(tiny_dir, ["sft", "dpo"], use_peft=True, max_steps=4, save_steps=2, learning_rate=0.01)
+    write(
+        tiny_dir,
+        ["sft", "dpo"],
+        task_options={"train_size": 32},
+        use_peft=True,
+        max_steps=4,
+        save_steps=2,
+        learning_rate=0.01,
+    )
     run(capsys, "--output_dir", "whole")
 
     def interrupt(self, args, state, control, **_):
@@ -139,13 +149,15 @@ def test_every_bundled_recipe_runs_two_steps(name, tiny_dir, monkeypatch):
     path, task = bundled_recipes()[name], name.partition("/")[0]
     flags = ["--model_name_or_path", tiny_dir, "--output_dir", "out", "--max_steps", "2"]
     if task == "stories":
-        nouns = "garden river castle rabbit window basket forest kitten bridge candle".split()
+        nouns = ["garden", "river", "castle", "rabbit", "window", "basket", "forest", "kitten", "bridge", "candle"]
         stories = [{"text": f"The {a} met the {b} by the {c}."} for a in nouns for b in nouns for c in nouns[:5]]
         Path("questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in stories))
     stages = yaml.safe_load(path.read_text()).get("stages")
     if stages is None:
         Path("pairs.tsv").write_text("".join(f"{n} + 1?\t{n + 1}\t{n}\n" for n in range(8)))
-        data = [] if task == "arithmetic" else ["--dataset_name", "pairs.tsv" if path.stem == "dpo" else "questions.jsonl"]
+        data = (
+            [] if task == "arithmetic" else ["--dataset_name", "pairs.tsv" if path.stem == "dpo" else "questions.jsonl"]
+        )
         short = ["--max_completion_length", "4"] if path.stem == "grpo" else []
         assert main([path.stem, "--config", str(path), *flags, *data, *short]) == 0
         states = ["out/trainer_state.json"]

@@ -12,12 +12,12 @@ from transformers import TrainerCallback
 import morph_trl
 from tests.tiny import tiny_model, tiny_tokenizer
 
-WORDS = "the answer is that there were three little cats in garden once upon time she said hello".split()
+SENTENCE = "the answer is that there were three little cats in garden once upon time she said hello"
 TIMES = ("runtime", "per_second", "step_time", "total_flos")
 
 
 def text(rng, low, high):
-    return " ".join(rng.choices(WORDS, k=rng.randint(low, high)))
+    return " ".join(rng.choices(SENTENCE.split(), k=rng.randint(low, high)))
 
 
 def rows(method, count=8):

@@ -19,7 +19,10 @@ from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 from tests.trainers.sides import build, rows, train, with_lora
 
 CHATS = Dataset.from_list(
-    [{"messages": [{"role": "user", "content": f"Hi {n}"}, {"role": "assistant", "content": "hello"}]} for n in range(8)]
+    [
+        {"messages": [{"role": "user", "content": f"Hi {n}"}, {"role": "assistant", "content": "hello"}]}
+        for n in range(8)
+    ]
 )
 
 
@@ -40,7 +43,11 @@ def test_the_private_names_that_we_override_are_still_trls():
         ours, theirs = getattr(morph_trl, f"Morph{method}Trainer"), getattr(trl, f"{method}Trainer")
         assert {name for name in vars(ours).keys() & vars(theirs).keys() if not name.startswith("__")} >= names
         for name in names:
-            named = [p.name for p in inspect.signature(vars(ours)[name]).parameters.values() if p.kind == p.POSITIONAL_OR_KEYWORD]
+            named = [
+                p.name
+                for p in inspect.signature(vars(ours)[name]).parameters.values()
+                if p.kind == p.POSITIONAL_OR_KEYWORD
+            ]
             assert named == list(inspect.signature(getattr(theirs, name)).parameters)[: len(named)]
 
 
@@ -95,7 +102,9 @@ def test_dpo_from_an_adapter_starts_at_ln_2_with_that_adapter_as_the_reference(t
     assert run.logs[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
     assert run.logs[2]["margin"] == pytest.approx(run.logs[2]["rewards/margins"] / 0.5) and run.logs[2]["margin"] != 0
     bare = build("dpo", True, tmp_path, model=tiny_model(initializer_range=0.1)).trainer.train_dataset
-    assert list(bare["ref_chosen_logps"]) != pytest.approx(list(run.trainer.train_dataset["ref_chosen_logps"]), abs=0.01)
+    assert list(bare["ref_chosen_logps"]) != pytest.approx(
+        list(run.trainer.train_dataset["ref_chosen_logps"]), abs=0.01
+    )
     assert MorphDPOConfig("out").precompute_ref_log_probs is True
 
 
@@ -205,15 +214,22 @@ def test_qlora_with_checkpointing_and_the_paged_optimizer(method, tmp_path):
 
 @pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
 def test_bf16_when_asked_for_follows_stock_trl(method, tmp_path):
-    ours, stock = (train(method, side, tmp_path, lora=True, bf16=True, max_steps=1) for side in (True, False))
+    ours, stock = (
+        train(method, side, tmp_path, lora=True, bf16=True, max_steps=1, gradient_accumulation_steps=4)
+        for side in (True, False)
+    )
     mine, theirs = (torch.cat([g.flatten() for g in run.gradients[0].values()]) for run in (ours, stock))
     assert torch.cosine_similarity(mine, theirs, dim=0) > 0.99
 
 
 def test_a_separate_reference_has_the_policys_precision_and_vocabulary(tiny_base_dir, tmp_path):
-    pairs = rows("dpo").map(lambda row: {k: [{"role": "user" if k == "prompt" else "assistant", "content": v}] for k, v in row.items()})
+    pairs = rows("dpo").map(
+        lambda row: {k: [{"role": "user" if k == "prompt" else "assistant", "content": v}] for k, v in row.items()}
+    )
     extra = {"processing_class": tiny_tokenizer(chat=False)}
-    run = train("dpo", True, tmp_path, model=tiny_base_dir, data=pairs, extra=extra, bf16=True, precompute_ref_log_probs=False)
+    run = train(
+        "dpo", True, tmp_path, model=tiny_base_dir, data=pairs, extra=extra, bf16=True, precompute_ref_log_probs=False
+    )
     assert run.trainer.ref_model is not None and run.logs[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
 
 
@@ -233,7 +249,9 @@ def test_one_seed_gives_one_result(method, tiny_dir, tmp_path):
 def test_running_out_of_memory_names_the_settings_to_change(tmp_path):
     run = build("sft", True, tmp_path)
     run.trainer.model.model.norm.register_forward_hook(lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(MorphError, match=r"(?s)max_tokens_per_pass.*per_device_train_batch_size.*gradient_checkpointing"):
+    with pytest.raises(
+        MorphError, match=r"(?s)max_tokens_per_pass.*per_device_train_batch_size.*gradient_checkpointing"
+    ):
         run.trainer.train()
 
 
