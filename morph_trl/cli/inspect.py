@@ -95,8 +95,9 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
         "completion_only_loss": ("sft",),
     }
     given = {name: getattr(args, name) for name in methods if name in args}
-    settings = Settings(template=args.template, skip_broken=args.skip_broken, **given | {"dataset_text_field": "text"})
-    options = reading_options(args, given.get("dataset_text_field", "text"))
+    options = reading_options(args, given.get("dataset_text_field", "text"))  # which renames that column to `text`
+    rest = {name: value for name, value in given.items() if name != "dataset_text_field"}
+    settings = Settings(template=args.template, skip_broken=args.skip_broken, **rest)
     reading = read_source(args.data, split=args.split, **options)
     method = args.method or method_for(reading.kind)
     for name in given:
@@ -104,7 +105,7 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
             raise MorphError(f"--{name} has no effect on {method.upper()} data. Leave it out.")
     held_out = None
     if args.eval_data:
-        local = {"config": None} if Path(args.eval_data).expanduser().exists() else {}
+        local: dict[str, Any] = {"config": None} if Path(args.eval_data).expanduser().exists() else {}
         held_out = read_dataset(args.eval_data, split=args.eval_split or "test", **options | local)
     tokenizer = load_tokenizer(args.model, trust_remote_code=args.trust_remote_code)
     return inspect_reading(reading, tokenizer, method, settings, args.show, held_out)

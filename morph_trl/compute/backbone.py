@@ -92,7 +92,7 @@ def accept_layouts(lm: nn.Module) -> None:
     """
     modules: list[Any] = [m for m in lm.modules() if hasattr(m, "is_causal") and not hasattr(m, "attention_configs")]
     if modules:
-        ours = copy.deepcopy(lm.config)
+        ours: Any = copy.deepcopy(lm.config)
         ours._attn_implementation = _IMPLEMENTATION
         for module in modules:
             module.attention_configs = (module.config, ours)

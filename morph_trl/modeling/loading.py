@@ -38,7 +38,12 @@ def load_model(
     quantization = saved_quantization(path, dtype) if load_in_4bit is not False else None
     if load_in_4bit and quantization is None:
         quantization = four_bit(dtype)
-    options = {"dtype": dtype, "device_map": {"": device}, "trust_remote_code": trust_remote_code, "revision": revision}
+    options: dict[str, Any] = {
+        "dtype": dtype,
+        "device_map": {"": device},
+        "trust_remote_code": trust_remote_code,
+        "revision": revision,
+    }
     return load_weights(path, tokenizer, quantization_config=quantization, **options).eval(), tokenizer
 
 

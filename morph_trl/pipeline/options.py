@@ -89,7 +89,7 @@ def stage_from_command(method: str, argv: Sequence[str]) -> Stage:
 
 
 def parse_stage(method: str, settings: dict[str, Any], flags: Sequence[str] = ()) -> Stage:
-    classes = (DataOptions, ModelOptions, TRAINERS[method].config_class)
+    classes: tuple[Any, ...] = (DataOptions, ModelOptions, TRAINERS[method].config_class)
     summary = "Any flag is also a key of the YAML that `--config FILE` names. Flags override the YAML."
     parser = _Parser(classes, prog=f"morph-trl {method}", description=summary, allow_abbrev=False)
     names, settings = option_names(method), dict(settings)
@@ -151,5 +151,5 @@ def _scalar(action: argparse.Action, value: Any) -> Any:
         kinds: dict[Any, str] = {int: "a whole number", float: "a number", str: "one piece of text"}
         raise MorphError(f"`{action.dest}` takes {kinds.get(action.type, 'true or false')}, not {value!r}.") from error
     if choices and getattr(converted, "value", converted) not in choices:
-        raise unknown(action.dest, converted, map(str, choices))
+        raise unknown(action.dest, str(converted), map(str, choices))
     return converted

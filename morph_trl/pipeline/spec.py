@@ -151,5 +151,11 @@ def _check_generating(step: Step, folder: Path) -> None:
         Miner(task, folder / "_unwritten.jsonl", model_id="", **options)
     else:
         first_rows(task.rows("test"), options.pop("limit", None))
-        defaults = {"samples": 1, "temperature": None, "max_new_tokens": None, "batch_size": 64, "seed": 0}
+        defaults: dict[str, Any] = {
+            "samples": 1,
+            "temperature": None,
+            "max_new_tokens": None,
+            "batch_size": 64,
+            "seed": 0,
+        }
         Decoding.of(task, **defaults | options)

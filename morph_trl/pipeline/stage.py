@@ -148,7 +148,7 @@ def _save(trainer: Any, stage: Stage, template: str, facts: dict[str, Any]) -> N
     model, source = trainer.model, stage.model.model_name_or_path
     if "ref" in getattr(model, "peft_config", {}):
         model.delete_adapter("ref")  # TRL's frozen copy of the starting adapter
-    quantization = getattr(model.config, "quantization_config", None)
+    quantization: Any = getattr(model.config, "quantization_config", None)
     four_bit = None
     if getattr(quantization, "load_in_4bit", False):
         four_bit = {"quant_type": quantization.bnb_4bit_quant_type, "double": quantization.bnb_4bit_use_double_quant}

@@ -34,6 +34,7 @@ class MorphDPOTrainer(MorphTrainer, DPOTrainer):
 
     method = "dpo"
     config_class = MorphDPOConfig
+    _precompute_model_hash: str
 
     def _adjust(self, given: dict[str, Any]) -> None:
         args, evaluation = given["args"], given.get("eval_dataset")

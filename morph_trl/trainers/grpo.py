@@ -32,6 +32,7 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
 
     method = "grpo"
     config_class = MorphGRPOConfig
+    _metrics: dict[str, dict[str, list]]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
