@@ -3,6 +3,8 @@
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class _Stderr(logging.Handler):
@@ -16,3 +18,13 @@ class _Stderr(logging.Handler):
 logger = logging.getLogger("morph_trl")
 logger.setLevel(logging.INFO)
 logger.addHandler(_Stderr())
+
+
+@contextmanager
+def warnings_only() -> Iterator[None]:
+    level = logger.level
+    logger.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

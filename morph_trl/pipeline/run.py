@@ -14,7 +14,7 @@ from morph_trl.errors import MorphError
 from morph_trl.evaluation import compare, evaluate, mine
 from morph_trl.evaluation.files import json_lines, write_whole
 from morph_trl.evaluation.results import conclusion, with_interval
-from morph_trl.log import logger
+from morph_trl.log import logger, warnings_only
 from morph_trl.modeling.hardware import peak_memory, pick_device
 from morph_trl.modeling.loading import load_model
 from morph_trl.pipeline import ledger
@@ -32,7 +32,8 @@ def run_pipeline(pipeline: Pipeline) -> dict[str, Any]:
     start = time.perf_counter()
     # The other processes wait at a barrier for as long as the first one evaluates or mines.
     processes = PartialState(cpu=pick_device().type == "cpu", timeout=timedelta(days=1))
-    check_pipeline(pipeline)
+    with warnings_only():  # each stage gives its own account when it runs
+        check_pipeline(pipeline)
     with processes.main_process_first():
         ledger.claim(pipeline.folder)
     model, mined, records, stages = pipeline.model, None, [], []

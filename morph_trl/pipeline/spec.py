@@ -6,6 +6,7 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
+from morph_trl.data.templates import check_name
 from morph_trl.errors import MorphError, unknown
 from morph_trl.evaluation import evaluate
 from morph_trl.evaluation.completions import Decoding, first_rows
@@ -18,6 +19,7 @@ from morph_trl.pipeline.recipes import current_names, find_recipe, read_mapping,
 from morph_trl.tasks import Task, get_task
 
 LOADING = ("dtype", "load_in_4bit", "trust_remote_code", "model_revision")
+_TASK = ("task", "task_options", "template")
 _GENERATING = {"eval": evaluate, "mine": Miner}
 KINDS = (*TRAINERS, *_GENERATING)
 # The pipeline sets these for each stage.
@@ -35,11 +37,15 @@ class Step:
     def task(self) -> Task:
         if not self.settings.get("task"):
             raise MorphError(f"A stage of the kind {self.kind} needs a `task`.")
-        return get_task(self.settings["task"], **self.settings.get("task_options", {}))
+        task = get_task(self.settings["task"], **self.settings.get("task_options", {}))
+        # A base model has no template, and must be measured in the one that it is about to be trained in.
+        task.template = self.settings.get("template") or task.template
+        check_name(task.template)
+        return task
 
     def options(self) -> dict[str, Any]:
         """What an `eval` or `mine` step passes to its function."""
-        return {key: value for key, value in self.settings.items() if key not in ("task", "task_options", *LOADING)}
+        return {key: value for key, value in self.settings.items() if key not in (*_TASK, *LOADING)}
 
     def stage(self, model: str, folder: Path, resume: str | None = None) -> Stage:
         chained = {"model_name_or_path": model, "output_dir": str(folder)}
@@ -60,7 +66,7 @@ def keys_of(kind: str) -> set[str]:
     if kind in TRAINERS:
         return option_names(kind) - set(_CHAINED) | {"env"}
     parameters = signature(_GENERATING[kind]).parameters.values()  # type: ignore[arg-type]
-    return {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} - {"model_id"} | {"task", "task_options", *LOADING}
+    return {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} - {"model_id"} | {*_TASK, *LOADING}
 
 
 def read_pipeline(recipe: str, overrides: dict[str, Any]) -> Pipeline:

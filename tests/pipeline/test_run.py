@@ -10,6 +10,7 @@ import yaml
 from morph_trl.cli.main import main
 from morph_trl.pipeline import run as running
 from morph_trl.pipeline.recipes import bundled_recipes
+from tests.tiny import tiny_tokenizer
 
 # A random model earns a reward here that differs between its samples, so there is something to mine and to learn.
 TASK = """
@@ -133,6 +134,16 @@ def test_a_mistake_in_the_last_stage_is_found_before_the_first_begins(last, mess
     write(tiny_dir, ["sft", last])
     assert main(["run", "p.yaml"]) == 1
     assert message in capsys.readouterr().err and not Path("output").exists()
+
+
+def test_a_base_model_is_measured_in_the_template_that_it_will_be_trained_in(tiny_base_dir, capsys, monkeypatch):
+    from morph_trl.compute import sampler
+
+    prompts = []
+    monkeypatch.setattr(sampler, "generate", lambda model, rows, *_, **__: prompts.extend(rows) or [[5]] * len(rows))
+    write(tiny_base_dir, ["eval"], template="qa")
+    run(capsys)
+    assert {tiny_tokenizer(chat=False).decode(prompt)[:10] for prompt in prompts} == {"Q: What is"}
 
 
 def test_other_mistakes(tiny_dir, capsys):
