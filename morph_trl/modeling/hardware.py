@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 import torch
@@ -25,6 +25,16 @@ def pick_precision(device: torch.device) -> torch.dtype:
     if device.type != "cuda":
         return torch.float32
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def use_all_cores() -> None:
+    """Without `--cpu`, `accelerate launch` gives its process one thread. Undo that, unless the user asked for it."""
+    alone = "ACCELERATE_MIXED_PRECISION" in os.environ and os.environ.get("WORLD_SIZE", "1") == "1"
+    if alone and pick_device().type == "cpu" and torch.get_num_threads() == 1:
+        with suppress(psutil.Error):
+            launcher = psutil.Process(os.getppid())
+            if "OMP_NUM_THREADS" not in launcher.environ() and "cpu_threads" not in " ".join(launcher.cmdline()):
+                torch.set_num_threads(psutil.cpu_count(logical=False) or 1)
 
 
 def free_memory(device: torch.device) -> int:

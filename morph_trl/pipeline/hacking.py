@@ -25,11 +25,13 @@ class Symptom:
     least_rise: float
     harmless: float = 0.0
 
-    def sentence(self, where: str, reward: tuple[float, float], before: float, after: float) -> list[str]:
+    def sentence(
+        self, where: str, reward: tuple[float, float], before: float, after: float, gain: str = "reward"
+    ) -> list[str]:
         if after - before < self.least_rise or after <= self.harmless:
             return []
         return [
-            f"Possible {self.name} {where}: reward rose from {reward[0]:.2f} to {reward[1]:.2f} "
+            f"Possible {self.name} {where}: {gain} rose from {reward[0]:.2f} to {reward[1]:.2f} "
             f"while {self.measure} rose from {before:.2f} to {after:.2f}."
         ]
 
@@ -116,19 +118,22 @@ def _rise(points: list[tuple[float, float]]) -> tuple[float, float] | None:
 
 
 def _symptoms_of(evaluation: Evaluation) -> Evaluation:
-    return Evaluation(
-        [
-            row | {"solved": None, "metrics": {"reward": row["score"]} | {s.name: s.of_row(row) for s in SYMPTOMS}}
-            for row in evaluation.rows
-        ]
-    )
+    """With the headline metric too, which can rise while a reward that punishes the symptom falls."""
+    rows = []
+    for row in evaluation.rows:
+        gains = {"reward": row["score"]} | dict(list(row["metrics"].items())[:1])
+        gains.pop("loss", None)
+        rows.append(row | {"solved": None, "metrics": gains | {s.name: s.of_row(row) for s in SYMPTOMS}})
+    return Evaluation(rows)
 
 
 def _between(first: tuple[str, Evaluation], second: tuple[str, Evaluation], symptom: Symptom) -> list[str]:
     differences = compare(first[1], second[1])
-    if any(differences.get(name, {}).get("direction") != "higher" for name in ("reward", symptom.name)):
+    rose = [name for name, entry in differences.items() if entry["direction"] == "higher"]
+    gain = next((name for name in list(second[1].rows[0]["metrics"])[: -len(SYMPTOMS)] if name in rose), None)
+    if gain is None or symptom.name not in rose:
         return []
     before, after = first[1].metrics, second[1].metrics
-    reward = (before["reward"]["value"], after["reward"]["value"])
+    reward = (before[gain]["value"], after[gain]["value"])
     where = f"from {first[0]} to {second[0]}"
-    return symptom.sentence(where, reward, before[symptom.name]["value"], after[symptom.name]["value"])
+    return symptom.sentence(where, reward, before[symptom.name]["value"], after[symptom.name]["value"], gain)

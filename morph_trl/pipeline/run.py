@@ -15,7 +15,7 @@ from morph_trl.evaluation import compare, evaluate, mine
 from morph_trl.evaluation.files import json_lines, write_whole
 from morph_trl.evaluation.results import conclusion, with_interval
 from morph_trl.log import logger, warnings_only
-from morph_trl.modeling.hardware import peak_memory, pick_device
+from morph_trl.modeling.hardware import peak_memory, pick_device, use_all_cores
 from morph_trl.modeling.loading import load_model
 from morph_trl.pipeline import ledger
 from morph_trl.pipeline.options import TRAINERS
@@ -30,6 +30,7 @@ _PRODUCTS = {"eval": (ledger.EVALUATION,), "mine": (MINED,)}
 def run_pipeline(pipeline: Pipeline) -> dict[str, Any]:
     """Run what is left to do, write the report, and return the results by stage."""
     start = time.perf_counter()
+    use_all_cores()
     # The other processes wait at a barrier for as long as the first one evaluates or mines.
     processes = PartialState(cpu=pick_device().type == "cpu", timeout=timedelta(days=1))
     with warnings_only():  # each stage gives its own account when it runs

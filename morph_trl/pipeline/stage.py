@@ -14,6 +14,7 @@ from transformers import PrinterCallback, ProgressCallback
 from morph_trl.errors import MorphError
 from morph_trl.evaluation import EvaluationCallback
 from morph_trl.log import logger
+from morph_trl.modeling.hardware import use_all_cores
 from morph_trl.modeling.loading import adapter_base, base_of, base_revision, load_tokenizer
 from morph_trl.modeling.record import RECORD, write_record
 from morph_trl.pipeline.inputs import Inputs, gather_inputs
@@ -36,6 +37,7 @@ def shown_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 def train_alone(stage: Stage) -> None:
     """`morph-trl sft|dpo|grpo`: one stage, in a folder of its own, with its own report."""
+    use_all_cores()
     folder = Path(stage.args.output_dir)
     stage.args.resume_from_checkpoint = _check_folder(folder, stage.args.resume_from_checkpoint)
     PartialState().wait_for_everyone()  # no process writes before all have looked

@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+
+import psutil
 import pytest
 import torch
 
@@ -38,3 +43,14 @@ def test_the_users_precision_wins(suited, asked, expected, monkeypatch):
     monkeypatch.setattr(config, "pick_precision", lambda device: suited)
     args = MorphSFTConfig("out", use_cpu=True, **asked)
     assert (args.bf16, args.fp16) == expected
+
+
+@pytest.mark.skipif(pick_device().type != "cpu", reason="concerns a machine with no GPU")
+@pytest.mark.parametrize("asked", [None, "1"])
+def test_a_plain_accelerate_launch_keeps_all_cores_unless_asked(asked, tmp_path):
+    script = tmp_path / "threads.py"
+    script.write_text("from morph_trl.modeling.hardware import *\nuse_all_cores()\nprint(torch.get_num_threads())")
+    environment = {key: value for key, value in (os.environ | {"OMP_NUM_THREADS": asked}).items() if value is not None}
+    command = [sys.executable, "-m", "accelerate.commands.launch", script]
+    printed = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120).stdout
+    assert int(printed.split()[-1]) == (1 if asked else psutil.cpu_count(logical=False))

@@ -118,3 +118,12 @@ def test_only_the_symptoms_that_were_measured_are_cleared(tmp_path):
     for row in stages[0].evaluation.rows:
         del row["metrics"]["mentions"]
     assert "measured: repetition, unfinished text." in report(tmp_path, *stages)[1].text
+
+
+def test_stuffing_is_flagged_when_it_lifts_the_headline_although_the_reward_falls(tmp_path):
+    before, after = stage("start", "A cat sat down."), stage("grpo", "A cat sat down.")
+    for record, score, hits, mentions in ((before, 0.5, 0.3, 1.0), (after, 0.1, 1.0, 6.0)):
+        for row in record.evaluation.rows:
+            row |= {"score": score, "metrics": {"hit_rate": hits, "mentions": mentions}}
+    (flag,), _ = report(tmp_path, before, after)
+    assert flag.startswith("Possible keyword stuffing from start to grpo: hit_rate rose from 0.30 to 1.00")
