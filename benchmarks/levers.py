@@ -1,4 +1,4 @@
-"""What each lever gains, where the time goes, and the longest row: `python -m benchmarks.levers [levers|profile|long]`.
+"""What each lever gains, where the time goes, and the longest row: `python -m benchmarks.levers WHAT`.
 
 A lever is switched off and on in alternation in one process, on a CPU, and the medians of three are compared.
 """
@@ -19,8 +19,7 @@ from datasets import Dataset
 
 from benchmarks import workloads
 from morph_trl import MorphSFTConfig, MorphSFTTrainer
-from morph_trl.compute import kernels, sampler
-from morph_trl.compute.allocator import keep_freed_memory
+from morph_trl.compute import kernels, sampler, scoring
 from morph_trl.compute.backbone import accept_layouts
 from morph_trl.compute.head import Head
 from morph_trl.compute.scoring import score_batch
@@ -57,9 +56,9 @@ def levers(model: Any, tokenizer: Any, data: Path) -> None:
     def decode() -> None:
         sampler.generate(model, [chats[0][:8]] * 8, sampler.Sampling(32, [], temperature=1.0))
 
-    step()
-    before = median(seconds(step) for _ in range(3))  # the allocator cannot be switched back
-    keep_freed_memory()
+    untuned = without(scoring, "keep_freed_memory", lambda _: None, step)
+    untuned()
+    before = median(seconds(untuned) for _ in range(3))  # glibc's own defaults cannot be brought back
     step()
     print("| Lever | Off, s | On, s |\n|---|---|---|")
     print(f"| The allocator keeps freed memory | {before:.2f} | {median(seconds(step) for _ in range(3)):.2f} |")
@@ -79,6 +78,27 @@ def levers(model: Any, tokenizer: Any, data: Path) -> None:
     for name, sides in pairs.items():
         off, on = zip(*([seconds(side) for side in sides] for _ in range(3)), strict=True)
         print(f"| {name} | {median(off):.2f} | {median(on):.2f} |", flush=True)
+
+
+def saved(model: Any, tokenizer: Any, data: Path) -> None:
+    lm, tokens = model.get_base_model(), torch.arange(256)[None]
+    accept_layouts(lm)
+    weights = {parameter.untyped_storage().data_ptr() for parameter in lm.parameters()}
+
+    def megabytes() -> float:
+        sizes: dict[int, int] = {}
+
+        def note(tensor: torch.Tensor) -> torch.Tensor:
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            score_batch(lm, Head(), 256, tokens, tokens)
+        return sum(size for address, size in sizes.items() if address not in weights) / 1e6 / tokens.numel()
+
+    plain = megabytes()
+    kernels.use_lean_layers(lm)
+    print(f"MB saved for the backward pass, a token: {plain:.2f} with the libraries' layers, {megabytes():.2f} lean")
 
 
 def profile(model: Any, tokenizer: Any, data: Path) -> None:
@@ -103,9 +123,9 @@ def long(model: Any, tokenizer: Any, data: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", nargs="?", choices=["levers", "profile", "long"], default="levers")
+    parser.add_argument("what", nargs="?", choices=["levers", "saved", "profile", "long"], default="levers")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
     args = parser.parse_args()
-    chosen = {"levers": levers, "profile": profile, "long": long}[args.what]
+    chosen = {"levers": levers, "saved": saved, "profile": profile, "long": long}[args.what]
     chosen(*workloads.load(args.model, torch.device("cpu"), torch.float32), args.data)

@@ -8,7 +8,6 @@ from typing import Any
 
 from trl.trainer.utils import FusedCausalLMOutput
 
-from morph_trl.compute.allocator import keep_freed_memory
 from morph_trl.compute.backbone import accept_layouts, causal_lm
 from morph_trl.compute.head import Head
 from morph_trl.compute.kernels import use_lean_layers
@@ -33,7 +32,6 @@ class FastPath:
         self._explained: set[str] = set()
         lm = causal_lm(model)
         accept_layouts(lm)
-        keep_freed_memory()
         plain = lm.forward
 
         @wraps(type(lm).forward)

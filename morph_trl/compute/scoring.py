@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
+from morph_trl.compute.allocator import fits_the_heap, keep_freed_memory
 from morph_trl.compute.attention import TreeLayout
 from morph_trl.compute.backbone import accept_layouts, causal_lm, has_absolute_positions, obstacle, run_backbone
 from morph_trl.compute.head import Head
@@ -102,6 +103,9 @@ def score_batch(
         plans = plan_passes([span.row for span in part], budget if training else INFERENCE_BUDGET)
         # Only the largest pass keeps its activations. It runs last, so that the backward pass frees them first.
         plans.sort(key=lambda plan: len(plan.tokens))
+        if plans and device.type == "cpu":
+            hidden_bytes = len(plans[-1].tokens) * lm.config.hidden_size * 4
+            keep_freed_memory(fits_the_heap(hidden_bytes, training and lm.is_activation_checkpointing))
         for plan in plans:
             members = [part[member] for member in plan.members]
             place = np.concatenate([span.batch_row * width + span.column + span.scored for span in members])
