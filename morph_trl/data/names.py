@@ -3,6 +3,8 @@
 import re
 from functools import lru_cache
 
+from morph_trl.data.attachments import ATTACHMENTS
+
 # In each group, the first name that a row has is the one used.
 PROMPTS = ("prompt", "instruction", "question", "problem", "input")
 RESPONSES = ("completion", "response", "output")
@@ -11,7 +13,9 @@ CONVERSATIONS = ("messages", "conversations", "conversation")
 PAIRS = ("chosen", "rejected", "preferred_output", "non_preferred_output")
 LABELS = ("label", "correct", "is_correct")
 OTHERS = ("text", "context", "history", "system", "system_prompt", "skill_token", "tools", "functions")
-KNOWN = frozenset((*PROMPTS, *RESPONSES, *GOLD, *CONVERSATIONS, *PAIRS, *LABELS, *OTHERS, "words", "reference"))
+KNOWN = frozenset(
+    (*PROMPTS, *RESPONSES, *GOLD, *CONVERSATIONS, *PAIRS, *LABELS, *OTHERS, *ATTACHMENTS, "words", "reference")
+)
 
 
 @lru_cache(maxsize=4096)

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from datasets import Dataset, DatasetInfo, Features, IterableDataset, Json, List
+from datasets import Dataset, DatasetInfo, Features, IterableDataset, Json, List, Value
 from datasets.table import MemoryMappedTable
 
+from morph_trl.data.attachments import ATTACHMENTS, anchored
 from morph_trl.data.cache import converted
 from morph_trl.data.kinds import kind_of
 from morph_trl.data.layout import ExactJson
@@ -88,9 +89,24 @@ def read_source(
     counts = Counter(saved["counts"])
     rows = len(dataset) + counts["broken"] + counts["unreadable"]
     places: Any = np.memmap(folder / "places.bin", np.int64, "r").reshape(-1, 2) if len(dataset) else []
+    if origin.hub is None:
+        dataset = _with_absolute_paths(dataset, origin.files, places)
     kind = kind_of(dataset.column_names)
     found = (saved["shapes"], origin.encodings, rows, problems, counts)
     return Reading(origin.name, dataset, kind, *found, origin.files, places)
+
+
+def _with_absolute_paths(dataset: Dataset, files: list[str], places: Any) -> Dataset:
+    """After the cache, which is shared by copies of a file in other folders."""
+    for column in [name for name in ATTACHMENTS if name in dataset.column_names]:
+        feature, order = dataset.features[column], dataset.column_names
+        if feature not in (Value("string"), List(Value("string"))):
+            continue
+        written = dataset[column][:]
+        found = [anchored(column, value, files[file]) for value, (file, _) in zip(written, places, strict=True)]
+        if found != written:
+            dataset = dataset.remove_columns(column).add_column(column, found, feature=feature).select_columns(order)
+    return dataset
 
 
 def _exact(feature: Any) -> Any:

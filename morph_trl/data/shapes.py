@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from morph_trl.data.attachments import IMAGES, VIDEOS, as_list
 from morph_trl.data.json_rows import CHATML
 from morph_trl.data.names import CONVERSATIONS, GOLD, LABELS, PAIRS, PROMPTS, RESPONSES, canonical, fold
 from morph_trl.data.problems import BrokenRow, quote
@@ -47,6 +48,7 @@ def recognise(data: Mapping[str, Any], columns: Mapping[str, str] | None = None)
             fields["tools"] = tools
     elif "text" not in fields:
         rest.pop("tools", None)
+    rest |= {column: as_list(rest[column], column) for column in (IMAGES, VIDEOS) if column in rest}
     extras = {}
     for key, value in (aside | rest).items():
         if value is not None:

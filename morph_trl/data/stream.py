@@ -6,6 +6,7 @@ from itertools import islice
 
 from datasets import IterableDataset
 
+from morph_trl.data.attachments import ATTACHMENTS, anchored
 from morph_trl.data.cache import Layouts, choose_family, stray
 from morph_trl.data.layout import Layout, Schema, family_of
 from morph_trl.data.problems import BrokenRow, Problem, quote
@@ -67,7 +68,10 @@ def _rows(source: Source, schema: Schema, family: str, skip_broken: bool) -> Ite
             for name in row.extras.keys() - known:
                 known.add(name)
                 logger.warning("%s, line %s: left out the late column %s", source.files[file], line, quote(name))
-            yield schema.store(row.fields, row.extras)
+            paths = {
+                name: anchored(name, row.extras[name], source.files[file]) for name in ATTACHMENTS if name in row.extras
+            }
+            yield schema.store(row.fields, row.extras | paths if source.hub is None else row.extras)
         elif row.error:
             _refuse(row, skip_broken)
             skipped += 1

@@ -20,6 +20,7 @@ from morph_trl.errors import MorphError
 from morph_trl.log import logger
 from morph_trl.modeling.components.dataset import settings_for
 from morph_trl.modeling.loading import base_of, load_tokenizer, saved_template
+from morph_trl.pipeline.attachments import switch_on_by_columns
 from morph_trl.pipeline.components import choose_components
 from morph_trl.pipeline.options import Stage
 from morph_trl.pipeline.rewards import check_rewards
@@ -61,6 +62,7 @@ def gather_inputs(stage: Stage, tokenizer: Any, inherited: dict[str, Any], mined
         settings = data_settings(args, stage.data.skip_broken)
         notes += _settle_system(stage, inputs.train, tokenizer)
         parts = [part for part in (inputs.train, inputs.held_out) if part is not None]
+        notes += switch_on_by_columns(stage, inputs.train, inherited)
         inputs.components, served, said = choose_components(stage.method, stage.components, inherited, parts, settings)
         if inputs.components:
             check_conflicts({"args": args, "train_dataset": inputs.train}, served, text_only=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from datasets import Dataset
 
 from morph_trl.data.accounts import STREAM_SAMPLE
+from morph_trl.data.attachments import ATTACHMENTS
 from morph_trl.data.settings import Settings, form_of
 from morph_trl.data.templates import first_rows
 from morph_trl.modeling.components.config import component_configs
@@ -20,7 +22,7 @@ _LACKS = {
     "skills": "no row has a `skill_token`",
     "verdicts": "it learns in SFT, from both right and wrong answers, labelled in `label` or `correct`",
     "prompts": "the rows have no prompt apart from what is trained",
-}
+} | {column: f"no row has `{column}`" for column in ATTACHMENTS}
 
 
 def trainable_components(
@@ -35,7 +37,7 @@ def trainable_components(
         "skills": lambda: skills_in(dataset),
         "verdicts": lambda: method == "sft" and _has_both_verdicts(dataset),
         "prompts": lambda: method != "sft" or _has_prompts(first_rows(dataset), settings or Settings()),
-    }
+    } | {column: partial(has_column, dataset, column) for column in ATTACHMENTS}
     needs = {name: config.learns_from for name, config in configs.items() if config.learns_from}
     left_out = {name: _LACKS[need] for name, need in needs.items() if not has[need]()}
     for name, config in configs.items():
@@ -59,6 +61,11 @@ def add_held_out_skills(kept: dict[str, Any], asked: dict[str, Any], held_out: I
 
 def skills_in(dataset: Any) -> tuple[str, ...]:
     return tuple(sorted({str(skill) for skill in _values(dataset, "skill_token") if skill not in (None, "")}))
+
+
+def has_column(dataset: Any, column: str) -> bool:
+    """Whether some row has a value in `column`."""
+    return any(_values(dataset, column))
 
 
 def _values(dataset: Any, column: str) -> list[Any]:

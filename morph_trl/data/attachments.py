@@ -1,0 +1,45 @@
+"""The columns that attach a document, images or videos to a row. Their paths are relative to the data file."""
+
+import json
+import os
+import re
+from typing import Any
+
+from morph_trl.data.problems import BrokenRow, quote
+
+DOCUMENT, IMAGES, VIDEOS = ATTACHMENTS = ("document", "images", "videos")
+_URL = re.compile(r"(?:[a-z][a-z0-9+.-]+://|data:\w+/)\S*", re.IGNORECASE)
+# With the kinds that cannot be read, which must be reported and not taken for a very short text.
+_DOCUMENT_NAME = re.compile(r"[^\n]{1,1000}\.(?:txt|text|md|markdown|pdf|rst|docx?|odt|rtf|epub|html?)", re.IGNORECASE)
+
+
+def is_url(value: str) -> bool:
+    return bool(_URL.fullmatch(value.strip()))
+
+
+def names_a_file(document: str) -> bool:
+    """Whether a `document` is a path: one line that ends in the suffix of a document. Any other is the text itself."""
+    return bool(_DOCUMENT_NAME.fullmatch(document.strip())) and not is_url(document)
+
+
+def as_list(value: Any, column: str) -> list[Any] | None:
+    """A cell of `images` or `videos`: one of them, a list, or a list as JSON text. None if it is empty."""
+    if isinstance(value, str) and re.fullmatch(r"\s*\[.*\]\s*", value, re.DOTALL):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise BrokenRow(f'`{column}` is not a JSON list, as in ["a.png", "b.png"]: {quote(value)}') from None
+    if not isinstance(value, list):
+        value = [] if value is None or isinstance(value, str) and not value.strip() else [value]
+    return value or None
+
+
+def anchored(column: str, value: Any, file: str) -> Any:
+    """A cell of a row of `file`, with its paths absolute."""
+    if isinstance(value, list):
+        return value if column == DOCUMENT else [anchored(column, item, file) for item in value]
+    if not isinstance(value, str) or is_url(value) or column == DOCUMENT and not names_a_file(value):
+        return value
+    # A file that was saved on Windows has backslashes.
+    path = os.path.expanduser(value.strip().replace("\\", "/"))
+    return os.path.abspath(os.path.join(os.path.dirname(file), path))

@@ -1,0 +1,42 @@
+"""A column of documents, images or videos switches on the component that reads it."""
+
+from typing import Any
+
+from morph_trl.data.attachments import ATTACHMENTS, IMAGES, VIDEOS
+from morph_trl.errors import MorphError
+from morph_trl.modeling.components.config import component_configs
+from morph_trl.modeling.components.dataset import has_column
+from morph_trl.modeling.components.registry import COMPONENTS
+from morph_trl.modeling.loading import adapter_base
+from morph_trl.pipeline.options import Stage
+
+
+def switch_on_by_columns(stage: Stage, rows: Any, inherited: dict[str, Any]) -> list[str]:
+    """Add to the stage's components, and give it an adapter if it has none. Returns notes for the user."""
+    model, notes = stage.model, []
+    declined = "components" in stage.given and not stage.components
+    for name, component in COMPONENTS.items():
+        column = component.config_class.learns_from
+        if column not in ATTACHMENTS or name in (inherited or stage.components) or not has_column(rows, column):
+            continue
+        if declined or stage.method != "sft":
+            why = "`components` is none" if declined else f"{name} is trained in SFT"
+            notes.append(f"the model is not shown `{column}`: {why}")
+            continue
+        needs = f"The rows have `{column}`, which the component {name} reads"
+        otherwise = "To train on the text alone, give `--components none`."
+        if adapter_base(model.model_name_or_path, model.model_revision):
+            raise MorphError(f"{needs}, and the starting adapter lacks it. Start from its base. {otherwise}")
+        if stage.given.get("use_peft") is False or model.architecture or model.muon:
+            raise MorphError(
+                f"{needs}. It goes in an adapter: no `use_peft: false`, `architecture` or `muon`. {otherwise}"
+            )
+        stage.components = component_configs({**stage.components, name: None})
+        notes.append(f"`{column}` switches on {name}{'' if model.use_peft else ', and with it `use_peft`'}")
+        model.use_peft = True
+    for column in (IMAGES, VIDEOS):
+        if has_column(rows, column[:-1]) and not has_column(rows, column):
+            notes.append(
+                f"the model is not shown `{column[:-1]}`: for that, give --columns '{{{column}: {column[:-1]}}}'"
+            )
+    return notes
