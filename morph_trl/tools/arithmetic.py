@@ -1,0 +1,83 @@
+"""The built-in calculator. It walks a syntax tree with exact fractions, and never runs the text as code."""
+
+import ast
+import operator
+import re
+from collections.abc import Callable
+from decimal import Context
+from fractions import Fraction
+from typing import Any
+
+# Together these bound the time: at most 150 operations, each on numbers of at most 1,000 digits.
+MOST_CHARACTERS = 300
+MOST_DIGITS = 1000
+SHOWN_DIGITS = 12
+_CEILING = 10**MOST_DIGITS
+_TOO_LARGE = f"a number would have more than {MOST_DIGITS} digits"
+_NOT_ARITHMETIC = "an expression takes only numbers, + - * / // % ** and parentheses"
+_SPELLINGS = str.maketrans({"×": "*", "÷": "/", "−": "-", "^": "**"})
+_THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}(?:,\d{3})+(?![\d,])")
+_LEADING_ZEROS = re.compile(r"(?<![\d.])0+(?=\d)")
+
+
+# The docstring is what the model reads, in every prompt.
+def calculator(expression: str) -> str:
+    """Do arithmetic.
+
+    Args:
+        expression: Such as (2+3)*4
+    """
+    if len(expression) > MOST_CHARACTERS:
+        raise ValueError(f"the expression is longer than {MOST_CHARACTERS} characters")
+    text = " ".join(expression.translate(_SPELLINGS).split())
+    text = _LEADING_ZEROS.sub("", _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text))
+    if not re.fullmatch(r"[0-9.+\-*/%() ]+", text):
+        raise ValueError(_NOT_ARITHMETIC)
+    try:
+        value = _value(ast.parse(text, mode="eval").body, text)
+    except (SyntaxError, MemoryError):  # the second is how Python's parser says that the nesting is too deep
+        raise ValueError("the expression is not well formed") from None
+    except ZeroDivisionError:
+        raise ValueError("division by zero") from None
+    except OverflowError:
+        raise ValueError("a number is too large for a fractional power") from None
+    whole = len(str(abs(int(value)))) if abs(value) >= 1 else 0
+    context = Context(prec=whole + SHOWN_DIGITS)
+    return f"{context.divide(value.numerator, value.denominator).normalize(context):f}"
+
+
+def _power(base: Fraction, exponent: Fraction) -> Fraction:
+    if exponent.denominator > 1:
+        if base < 0:
+            raise ValueError("a negative number has no fractional power")
+        return Fraction(f"{float(base) ** float(exponent):.15g}")
+    # Before the work is done: 9**9**9 would take minutes.
+    if (max(abs(base.numerator), base.denominator).bit_length() - 1) * abs(exponent) > _CEILING.bit_length():
+        raise ValueError(_TOO_LARGE)
+    return base**exponent.numerator
+
+
+_OPERATIONS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: _power,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+}
+
+
+def _value(node: ast.expr, text: str) -> Fraction:
+    if isinstance(node, ast.Constant) and isinstance(node.value, int | float):
+        return Fraction(text[node.col_offset : node.end_col_offset])  # as typed, so that 0.1 is a tenth
+    if isinstance(node, ast.UnaryOp):
+        return _OPERATIONS[type(node.op)](_value(node.operand, text))
+    if not isinstance(node, ast.BinOp):
+        raise ValueError(_NOT_ARITHMETIC)
+    value = Fraction(_OPERATIONS[type(node.op)](_value(node.left, text), _value(node.right, text)))
+    if max(abs(value.numerator), value.denominator) >= _CEILING:
+        raise ValueError(_TOO_LARGE)
+    return value
