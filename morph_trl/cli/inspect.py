@@ -79,6 +79,7 @@ def _boolean(text: str) -> bool:
 
 
 def _run(args: argparse.Namespace) -> dict[str, Any]:
+    from morph_trl.data.attached_files import with_files_checked
     from morph_trl.data.inspection import inspect_reading, method_for
     from morph_trl.data.prepare import Settings
     from morph_trl.data.read import read_dataset, read_source
@@ -98,7 +99,7 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
     options = reading_options(args, given.get("dataset_text_field", "text"))  # which renames that column to `text`
     rest = {name: value for name, value in given.items() if name != "dataset_text_field"}
     settings = Settings(template=args.template, skip_broken=args.skip_broken, **rest)
-    reading = read_source(args.data, split=args.split, **options)
+    reading = with_files_checked(read_source(args.data, split=args.split, **options), args.skip_broken)
     method = args.method or method_for(reading.kind)
     for name in given:
         if method not in methods[name]:

@@ -11,6 +11,7 @@ import numpy as np
 from accelerate import PartialState
 from datasets import Dataset
 
+from morph_trl.data.attached_files import with_files_checked
 from morph_trl.data.chat import set_default_system
 from morph_trl.data.holdout import Holdout
 from morph_trl.data.prepare import prepare
@@ -20,7 +21,7 @@ from morph_trl.errors import MorphError
 from morph_trl.log import logger
 from morph_trl.modeling.components.dataset import settings_for
 from morph_trl.modeling.loading import base_of, load_tokenizer, saved_template
-from morph_trl.pipeline.attachments import switch_on_by_columns
+from morph_trl.pipeline.attachments import shows_attachments, switch_on_by_columns
 from morph_trl.pipeline.components import choose_components
 from morph_trl.pipeline.options import Stage
 from morph_trl.pipeline.rewards import check_rewards
@@ -191,6 +192,8 @@ def _read(stage: Stage, task: Task | None, mined: str | None) -> tuple[Any, Call
     if data.dataset_streaming:
         return read_dataset(source, streaming=True, **options), None, []
     reading = read_source(source, **options)
+    if shows_attachments(stage):
+        reading = with_files_checked(reading, data.skip_broken)
     reading.check()
     notes = [f"{file} was read as {name}" for file, name in reading.encodings.items() if not name.startswith("utf")]
     if skipped := reading.counts["broken"]:
