@@ -92,7 +92,7 @@ class References(Task):
         asked = [index for index, question in enumerate(self.questions) if question]
         if asked and (unasked := len(self.examples) - len(asked)):
             logger.warning(f"{unasked:,} rows have no answer in text to compare with; they count only in the loss.")
-        losses = self._losses(model, tokenizer) if loss else {}
+        losses = self.losses(model, tokenizer) if loss else {}
         rows = generate_and_grade(model, tokenizer, self, self.rows(), decoding, "Evaluating") if asked else []
         for row in rows:
             row["prompt_id"] = asked[row["prompt_id"]]
@@ -120,7 +120,7 @@ class References(Task):
             for row, score in zip(self.labelled, scores, strict=True)
         ]
 
-    def _losses(self, model: Any, tokenizer: Any) -> dict[int, tuple[float, int]]:
+    def losses(self, model: Any, tokenizer: Any) -> dict[int, tuple[float, int]]:
         """By row: the mean loss over the tokens that SFT would train, and their number."""
         from morph_trl.compute.scoring import sequence_log_probs
         from morph_trl.modeling.components import component_names, using_skill

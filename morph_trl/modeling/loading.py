@@ -98,7 +98,7 @@ def load_weights(path: Source, tokenizer: Any, *, trainable: bool = False, **opt
 def load_tokenizer(path: Source, *, trust_remote_code: bool = False, revision: str | None = None) -> Any:
     """The tokenizer of the model or adapter at `path`. Loads no weights, and checks that there is a model."""
     base = adapter_base(path, revision)
-    own = base is None or _find(path, "tokenizer_config.json", revision)
+    own = base is None or find_file(path, "tokenizer_config.json", revision)
     try:
         AutoConfig.from_pretrained(
             base or path, revision=None if base else revision, trust_remote_code=trust_remote_code
@@ -117,10 +117,15 @@ def load_tokenizer(path: Source, *, trust_remote_code: bool = False, revision: s
     return tokenizer
 
 
+def adapter_config(path: Source, revision: str | None = None) -> dict[str, Any]:
+    """The content of adapter_config.json; empty if `path` is no adapter."""
+    file = find_file(path, "adapter_config.json", revision)
+    return json.loads(file.read_bytes()) if file else {}
+
+
 def adapter_base(path: Source, revision: str | None = None) -> str | None:
     """The model under the adapter at `path`, or None if `path` is no adapter."""
-    file = _find(path, "adapter_config.json", revision)
-    return json.loads(file.read_bytes())["base_model_name_or_path"] if file else None
+    return adapter_config(path, revision).get("base_model_name_or_path")
 
 
 def base_of(path: Source) -> str | None:
@@ -147,7 +152,7 @@ def fingerprint(path: Source) -> str:
             with file.open("rb") as stream:
                 digest.update(file.name.encode() + hashlib.file_digest(stream, "sha256").digest())
     else:  # the Hub's cache keeps each commit's files in a folder named after it
-        config = _find(path, "adapter_config.json") or _find(path, "config.json")
+        config = find_file(path, "adapter_config.json") or find_file(path, "config.json")
         digest.update(f"{path}@{config.parent.name if config else ''}".encode())
     return digest.hexdigest()
 
@@ -195,11 +200,11 @@ def inference(model: torch.nn.Module) -> Iterator[None]:
 
 def saved_record(path: Source) -> dict[str, Any]:
     """The record of the run that made the model at `path`; empty if it has none."""
-    file = _find(path, RECORD)
+    file = find_file(path, RECORD)
     return read_record(file) if file else {}
 
 
-def _find(path: Source, name: str, revision: str | None = None) -> Path | None:
+def find_file(path: Source, name: str, revision: str | None = None) -> Path | None:
     if Path(path).is_dir():
         return Path(path, name) if Path(path, name).is_file() else None
     try:

@@ -1,21 +1,16 @@
 """What a saved model's files say of its components. Nothing here loads weights."""
 
-import json
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
-from transformers.utils import cached_file
-
 from morph_trl.modeling.components.config import FORMAT_VERSION, MorphConfig
-from morph_trl.modeling.loading import Source, adapter_base
+from morph_trl.modeling.loading import Source, adapter_config
 
 
 def saved_components(path: Source, revision: str | None = None) -> dict[str, Any]:
     """The configs, by name, of the components of the adapter at `path`. Any other model has none."""
-    if adapter_base(path, revision) is None:
+    if not (saved := adapter_config(path, revision)):
         return {}
-    saved = json.loads(Path(cached_file(str(path), "adapter_config.json", revision=revision)).read_bytes())
     version = saved.get("format_version", FORMAT_VERSION)
     return MorphConfig(components=saved.get("components") or {}, format_version=version).components
 

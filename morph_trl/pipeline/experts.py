@@ -88,7 +88,7 @@ def prune(
     check_folder(folder)
     saved = Saved.at(source, dtype, trust_remote_code)
     if in_adapter := saved.components.get("moe_block"):
-        kept_count(in_adapter["experts"], in_adapter["top_k"], keep)
+        kept_count(in_adapter.experts, in_adapter.top_k, keep)
     else:
         check_prunable(saved.config, keep)
         saved.check_mergeable()
