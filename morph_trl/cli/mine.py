@@ -5,8 +5,9 @@ from typing import Any
 
 from morph_trl.cli.output import emit
 from morph_trl.cli.tables import add_model_flags, add_task_flags, parse_with_data, task_options
-from morph_trl.evaluation.files import check_output, is_first_process
+from morph_trl.evaluation.files import check_output
 from morph_trl.evaluation.mining import COUNTS, FORMATS, Miner
+from morph_trl.evaluation.ranks import together
 
 
 def main(argv: list[str]) -> int:
@@ -24,11 +25,11 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--keep_unfinished", action="store_true", help="let a cut-off completion be a good answer")
     add_model_flags(parser, samples=8)
     args = parse_with_data(parser, argv, [model], "the task's training source: a file, a folder or a Hub id")
-    if is_first_process():
-        emit(lambda: _run(args), _show, args.json)
+    emit(lambda: _run(args), _show, args.json)
     return 0
 
 
+@together()
 def _run(args: argparse.Namespace) -> dict[str, Any]:
     options = task_options(args.task_options, data=args.data)
     check_output(args.output, [options.get("data"), options.get("test_data")])

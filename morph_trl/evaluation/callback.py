@@ -6,9 +6,11 @@ from transformers import TrainerCallback
 
 from morph_trl.errors import unknown
 from morph_trl.evaluation.completions import Decoding, first_rows
+from morph_trl.evaluation.ranks import together
 from morph_trl.evaluation.references import References
 from morph_trl.evaluation.results import Evaluation
 from morph_trl.evaluation.running import evaluate
+from morph_trl.modeling.launch import check_shardable
 
 
 class EvaluationCallback(TrainerCallback):
@@ -33,6 +35,7 @@ class EvaluationCallback(TrainerCallback):
         seed: int = 0,
         template: str | None = None,
     ) -> None:
+        check_shardable(trainer.args, "Generating in an evaluation")
         self.trainer = trainer
         template = template or getattr(trainer.args, "template", None)
         self.last: Evaluation | None = None
@@ -50,12 +53,12 @@ class EvaluationCallback(TrainerCallback):
         handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **kwargs: Any) -> None:
-        # Every process generates for every row. They then agree on the best checkpoint with no communication.
         model, tokenizer = self.trainer.accelerator.unwrap_model(self.trainer.model), self.trainer.processing_class
-        if not isinstance(self.task, References):
-            self.last = evaluate(model, tokenizer, self.task, self.rows, **vars(self.decoding))
-        elif self.rows:  # plain text has no prompts, and the trainer gives its loss
-            self.last = self.task.evaluate(model, tokenizer, self.decoding, loss=False)
+        with together(self.trainer.accelerator):  # each gets all the rows back, so they agree on the best checkpoint
+            if not isinstance(self.task, References):
+                self.last = evaluate(model, tokenizer, self.task, self.rows, **vars(self.decoding))
+            elif self.rows:  # plain text has no prompts, and the trainer gives its loss
+                self.last = self.task.evaluate(model, tokenizer, self.decoding, loss=False)
         found = {f"eval_{name}": entry["value"] for name, entry in (self.last.metrics if self.last else {}).items()}
         if added := {name: value for name, value in found.items() if name not in metrics}:
             metrics.update(added)

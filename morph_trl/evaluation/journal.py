@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from morph_trl.errors import MorphError
-from morph_trl.evaluation.files import check_output, json_lines, write_whole
+from morph_trl.evaluation.files import check_output, is_first_process, json_lines, write_whole
 
 FORMAT = "morph-trl mine"
 VERSION = 1
 
 
 class Journal:
-    """Making one reads and checks what is on disk, and changes nothing."""
+    """Making one reads and checks what is on disk, and changes nothing. Only the first process writes."""
 
     def __init__(self, output: str | Path, settings: dict[str, Any]) -> None:
         self.output, self.path = Path(output), Path(f"{output}.progress")
@@ -75,6 +75,8 @@ class Journal:
 
 
 def _append(path: Path, content: bytes) -> None:
+    if not is_first_process():
+        return
     with path.open("ab") as file:
         file.write(content)
         file.flush()

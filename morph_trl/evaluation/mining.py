@@ -14,6 +14,7 @@ from morph_trl.evaluation.completions import Decoding, first_rows, with_template
 from morph_trl.evaluation.files import is_first_process, json_lines
 from morph_trl.evaluation.journal import Journal
 from morph_trl.evaluation.measures import Row
+from morph_trl.evaluation.ranks import divide, from_first, process_count
 from morph_trl.evaluation.running import generate_and_grade
 from morph_trl.log import logger
 
@@ -76,7 +77,8 @@ class Miner:
             "min_gap": min_gap,
             "keep_unfinished": keep_unfinished,
         }
-        self.journal = Journal(output, settings | asdict(self.decoding))
+        settings |= asdict(self.decoding)
+        self.journal = from_first(lambda: Journal(output, settings))  # other machines may not see the output
 
     @property
     def complete(self) -> bool:
@@ -90,9 +92,14 @@ class Miner:
         if not self.complete:
             tokenizer = with_template(tokenizer, self.task.template)
         self.journal.open()
-        total = len(self.batches)
-        for index in tqdm(range(done, total), "Mining", total, initial=done, unit="batch", disable=None):
-            self.journal.add(*self._mine_batch(model, tokenizer, index))
+        total, width, hidden = len(self.batches), process_count(), None if is_first_process() else True
+        with tqdm(desc="Mining", total=total, initial=done, unit="batch", disable=hidden) as bar:
+            # A batch for each process at a time, so the journal stays in order whatever their number.
+            for start in range(done, total, width):
+                indices = range(start, min(start + width, total))
+                for batch in divide(lambda own: [self._mine_batch(model, tokenizer, i) for i in own], indices):
+                    self.journal.add(*batch)
+                    bar.update()
         counts = {name: self.journal.counts[name] for name in COUNTS}
         if counts["unfinished_kept"]:
             logger.warning(f"{counts['unfinished_kept']:,} rows teach a cut-off completion as a finished answer.")
@@ -105,7 +112,7 @@ class Miner:
         return counts
 
     def _mine_batch(self, model: Any, tokenizer: Any, index: int) -> tuple[list[Row], Counter[str]]:
-        # A batch has a seed of its own, so its samples do not depend on where the run began.
+        # A batch has a seed of its own, so its samples depend neither on where the run began nor on who draws them.
         seed = int(np.random.SeedSequence([self.decoding.seed, index]).generate_state(1)[0])
         prompts, n = self.batches[index], self.decoding.samples
         graded = generate_and_grade(model, tokenizer, self.task, prompts, replace(self.decoding, seed=seed))
@@ -162,9 +169,10 @@ class Miner:
 def mine(model: Any, tokenizer: Any, task: Any, output: str | Path, **settings: Any) -> dict[str, int]:
     """Mine into `output`, or continue doing so. `settings` are `Miner`'s; `model_id` must change when the weights do.
 
-    Of several processes only the first mines. The others return `{}` at once, and must wait before reading `output`.
+    Under `together` the processes share the work. Otherwise only the first mines: the others return `{}` at once.
+    They must wait for the first before they read `output`.
     """
-    return Miner(task, output, **settings).run(model, tokenizer) if is_first_process() else {}
+    return Miner(task, output, **settings).run(model, tokenizer) if is_first_process() or process_count() > 1 else {}
 
 
 def _training_row(**answers: Row) -> Row:

@@ -13,6 +13,7 @@ from morph_trl.experts.watch import Watch
 from morph_trl.log import logger
 from morph_trl.modeling.experts import Kept, expert_layers, saved_masks, set_masks
 from morph_trl.modeling.experts_slicing import check_keep, kept_count, required_layers, save_for_resuming, save_for_use
+from morph_trl.modeling.launch import check_shardable
 
 # Steps before a round whose routing is measured. Earlier ones ran older weights, and watching is not quite free.
 WINDOW = 50
@@ -95,6 +96,7 @@ class ExpertPruningCallback(TrainerCallback, ExportableState):
     def _final_count(self, model: Any, args: Any) -> int:
         if getattr(args, "use_vllm", False):
             raise MorphError("vLLM would go on sampling with the masked experts. Turn `use_vllm` off, or prune later.")
+        check_shardable(args, "Pruning")
         layer = required_layers(model)[0]
         return kept_count(layer.count, layer.router.top_k, self.keep)
 

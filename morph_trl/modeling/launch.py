@@ -1,0 +1,133 @@
+"""How this process was started: among how many, and whether the model is sharded over them.
+
+Accelerate runs some launches as something else without a word, and some of our features cannot work on shards. Both
+are refused here.
+"""
+
+import os
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch
+from accelerate import PartialState
+
+from morph_trl.errors import MorphError
+from morph_trl.log import logger
+from morph_trl.modeling.hardware import pick_device
+
+FSDP, ZERO_2, ZERO_3 = "FSDP", "ZeRO-2", "ZeRO-3"
+_DDP = "accelerate_configs/ddp.yaml"
+_MPI_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+
+# feature: (the shardings that it cannot work under, why)
+UNSHARDABLE: dict[str, tuple[tuple[str, ...], str]] = {
+    "Training components": (
+        (FSDP, ZERO_2, ZERO_3),
+        "a batch decides which of their weights are used, and sharded processes must use the same ones in one order",
+    ),
+    "Latent training": (
+        (FSDP, ZERO_2, ZERO_3),
+        "a batch decides how often the layers run, and sharded processes must run them equally often",
+    ),
+    "Muon": ((FSDP, ZERO_2, ZERO_3), "it needs whole matrices, and the optimizer gets pieces of them"),
+    "Pruning": ((ZERO_3,), "it reads the routers' weights between steps, when no process holds them"),
+    "Generating in an evaluation": (
+        (FSDP, ZERO_3),
+        "each process would decode for as long as its own rows take, and they must all gather the weights together",
+    ),
+    "Loading in 4 or 8 bits": ((ZERO_3,), "Transformers cannot put a model on one device while it shards it"),
+    "The reward `verifier`": ((ZERO_3,), "its model would be sharded as it loads, and nothing would gather it"),
+    "Starting from an `architecture`": ((ZERO_3,), "the new model would be saved before its weights are gathered"),
+    "Adding tokens": ((ZERO_3,), "their embeddings start from the mean of the others, which no process holds"),
+}
+
+
+def sharding(args: Any) -> str | None:
+    """What a trainer with the config `args` shards by. ZeRO's lower stages keep whole weights too, and count as 2."""
+    if (plugin := getattr(args, "deepspeed_plugin", None)) is not None:
+        return ZERO_3 if plugin.zero_stage == 3 else ZERO_2
+    return FSDP if getattr(args, "fsdp", None) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" else None
+
+
+def cannot_shard(args: Any, feature: str) -> str | None:
+    """Why `feature`, a key of `UNSHARDABLE`, cannot work under `args`; or None if it can."""
+    kinds, reason = UNSHARDABLE[feature]
+    return f"{feature} does not work under {kind}: {reason}." if (kind := sharding(args)) in kinds else None
+
+
+def check_shardable(args: Any, feature: str) -> None:
+    if cause := cannot_shard(args, feature):
+        others = [name for name in (FSDP, ZERO_2) if name not in UNSHARDABLE[feature][0]]
+        raise MorphError(f"{cause} Leave it out, or launch with {' or '.join([_DDP, *others])}.")
+
+
+def join_processes() -> Any:
+    """Accelerate's state, for work with no trainer. One process may wait long for another that generates."""
+    check_started(pick_device())
+    processes = PartialState(cpu=pick_device().type == "cpu", timeout=timedelta(days=1))
+    _check_joined(processes.num_processes, processes.device)
+    return processes
+
+
+def check_launch(args: Any) -> None:
+    """Refuse a launch that a trainer with the config `args` would run as something else."""
+    check_started(args.device)
+    _check_joined(args.world_size, args.device)
+    kind, launched = sharding(args), "LOCAL_RANK" in os.environ
+    if kind == FSDP and args.device.type in ("cpu", "mps"):
+        raise MorphError(
+            f"FSDP needs GPUs: on the device {args.device.type}, accelerate would shard nothing. Launch with {_DDP}."
+        )
+    if kind and not launched:
+        raise MorphError(
+            f"{kind} shards over the processes of a launcher, and this one has none. Start it with `accelerate launch "
+            "--config_file FILE`, and a file of accelerate_configs/; or remove `fsdp` and `deepspeed`."
+        )
+
+
+def describe_launch(args: Any, rows: Any) -> None:
+    """Say what several processes make of the batch size, and of the last rows of an epoch."""
+    if args.world_size == 1:
+        return
+    batch = args.train_batch_size * (1 if args.accelerator_config.split_batches else args.world_size)
+    logger.info(
+        f"{args.world_size} processes on {args.device.type}, under {sharding(args) or 'DDP'}: "
+        f"a step takes {batch * args.gradient_accumulation_steps:,} rows."
+    )
+    # GRPO's sampler makes whole batches only.
+    fills = hasattr(rows, "__len__") and not args.dataloader_drop_last and not hasattr(args, "num_generations")
+    if fills and (repeated := -len(rows) % batch):
+        logger.info(f"To fill its last batch in every process, each epoch repeats {repeated:,} of {len(rows):,} rows.")
+
+
+def check_started(device: torch.device) -> None:
+    """Refuse fewer processes than were asked for, and more than there are GPUs."""
+    if _asked_for_several() and not any(name in os.environ for name in ("WORLD_SIZE", *_MPI_SIZES)):
+        raise MorphError(
+            "Several processes were asked for, and `accelerate launch` has started one, as it does under `--cpu`, "
+            f"under MULTI_CPU, and without `--multi_gpu`. Launch with `--config_file {_DDP}`, also on a CPU."
+        )
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if device.type == "cuda" and here > (gpus := torch.cuda.device_count()):
+        raise MorphError(
+            f"{here} processes were started on this machine, and each needs a GPU of its own, of which it has {gpus}. "
+            "Lower `--num_processes`."
+        )
+
+
+def _asked_for_several() -> bool:
+    """Accelerate's launcher of a single process leaves one trace of a larger `num_processes`: it sets the address."""
+    if "ACCELERATE_MIXED_PRECISION" in os.environ and "MASTER_ADDR" in os.environ:
+        with suppress(psutil.Error):
+            return "MASTER_ADDR" not in psutil.Process(os.getppid()).environ()
+    return False
+
+
+def _check_joined(joined: int, device: torch.device) -> None:
+    if (started := int(os.environ.get("WORLD_SIZE", "1"))) > joined:
+        raise MorphError(
+            f"{started} processes were started, and on the device {device.type} each would work alone and write the "
+            "same files. Start one, or set ACCELERATE_USE_CPU=true."
+        )
