@@ -201,18 +201,24 @@ def _fit_turns(messages: list[Message], can: Abilities) -> list[Message]:
     for index, original in enumerate(messages):
         turn = dict(original)
         if "tool_calls" in turn and can.arguments is None:
-            calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn.pop("tool_calls")]
-            parts = [turn["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-            turn["content"] = "\n".join(filter(None, parts))
+            turn["content"] = written_out(turn)
+            del turn["tool_calls"]
         elif "tool_calls" in turn and can.arguments is str:
             turn["tool_calls"] = [_with_text_arguments(call) for call in turn["tool_calls"]]
-        if turn["role"] == "tool" and not can.results:
+        # Some templates refuse a result that follows no call, as the error for a malformed call does.
+        if turn["role"] == "tool" and (not can.results or turn.get("malformed")):
             turn = {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
             if index and messages[index - 1]["role"] == "tool":  # such templates often insist that roles alternate
                 fitted[-1]["content"] += f"\n{turn['content']}"
                 continue
         fitted.append(turn)
     return fitted
+
+
+def written_out(turn: Message) -> str:
+    """A turn's text and its calls, as a template that knows no tools gets them."""
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls", ())]
+    return "\n".join(filter(None, [turn["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]))
 
 
 def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:

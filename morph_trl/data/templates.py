@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from morph_trl.data.chat import Message, as_messages, ending, fit, render, set_default_system, split_default_system
 from morph_trl.data.masks import encode, opening_ids, with_opening
 from morph_trl.data.tags import tags_of
+from morph_trl.data.tool_template import without_tools
 from morph_trl.errors import MorphError, unknown
 from morph_trl.log import logger
 
@@ -112,7 +113,7 @@ def template_name(tokenizer: PreTrainedTokenizerBase) -> str:
     """The name of the template that the tokenizer holds."""
     if not tokenizer.chat_template:
         return "none"
-    source = split_default_system(tokenizer.chat_template)[1].removeprefix(_BOS)
+    source = without_tools(split_default_system(tokenizer.chat_template)[1]).removeprefix(_BOS)
     return next((name for name, text in TEMPLATES.items() if text == source), "model")
 
 

@@ -11,12 +11,14 @@ from trl import GRPOConfig, GRPOTrainer
 from morph_trl.compute.groups import ROW, Batch, Regrouping, idle_rows
 from morph_trl.compute.head import Head
 from morph_trl.compute.sampler import Sampling, generate, unmatched_options
+from morph_trl.data.templates import encode_prompt
 from morph_trl.errors import MorphError
 from morph_trl.log import logger
 from morph_trl.modeling.components import mark
 from morph_trl.trainers.base import MorphTrainer
 from morph_trl.trainers.config import MorphArguments
 from morph_trl.trainers.reward_watch import RewardWatch
+from morph_trl.trainers.tools import ready_for_tools
 
 
 @dataclass
@@ -42,6 +44,7 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
         self._scoring: Batch = {}  # the micro-batch whose loss is being computed
         self._replaying = False
         self._skills: list[str | None] = []  # of the prompts being completed
+        self._offered: list[Any] = []  # their rows' own `tools`
         self._samples = self.fast_path is not None and not (self.use_vllm or self.use_transformers_continuous_batching)
         if self._samples and (options := unmatched_options(self.model.generation_config, self.generation_kwargs)):
             self._samples = False
@@ -60,6 +63,8 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
                 given[f"{key}_dataset"] = self._prepare_rows(data, tokenizer, args, key)
         if hasattr(given.get("train_dataset"), "__len__"):
             check_prompt_count(len(given["train_dataset"]), args)
+        if given.get("tools"):
+            ready_for_tools(given)
 
     def _head(self) -> Head:
         args = self.args
@@ -74,6 +79,15 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
         # TRL decodes the bare ids while it generates, and afterwards only scores them.
         prompt_ids, *rest = super()._generate(prompts)
         return self._marked(prompt_ids), *rest
+
+    def _tokenize_prompts(self, prompts: list) -> Any:
+        # TRL shows every prompt the same tools. A row's own go before those, as in SFT and in evaluation.
+        prompt_ids, *rest = super()._tokenize_prompts(prompts)
+        options = {"chat_template": self.chat_template, **self.chat_template_kwargs}
+        for index, tools in enumerate(() if self._is_vlm or self.environment_factories else self._offered):
+            if tools and isinstance(prompts[index], list):
+                prompt_ids[index] = encode_prompt(self.processing_class, prompts[index], tools, **options)
+        return prompt_ids, *rest
 
     def _marked(self, prompt_ids: list[list[int]]) -> list[list[int]]:
         if not any(config.learns_from for config in self._components.values()):
@@ -103,6 +117,7 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
     def _generate_and_score_completions(self, inputs: Any) -> Batch:
         before = self.state.num_input_tokens_seen
         self._skills = [row.get("skill_token") if "skill_module" in self._components else None for row in inputs]
+        self._offered = [row.get("tools") for row in inputs]
         generation = super()._generate_and_score_completions(inputs)
         self._total_train_tokens += self.state.num_input_tokens_seen - before
         if self.model.training:

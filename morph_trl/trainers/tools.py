@@ -1,0 +1,25 @@
+"""What TRL's `GRPOTrainer` needs before it takes `tools`: a template that shows them, and a parser for its calls."""
+
+from typing import Any
+
+from morph_trl.data.templates import first_rows
+from morph_trl.data.tool_template import show_tools
+from morph_trl.errors import MorphError
+from morph_trl.log import logger
+from morph_trl.tools.calls import CallFormat
+from morph_trl.tools.schemas import schema_of
+from morph_trl.tools.trained import remember_tools, trained_tools
+
+
+def ready_for_tools(given: dict[str, Any]) -> None:
+    """`given` are the trainer's arguments, with its rows prepared."""
+    tokenizer, rows = given["processing_class"], given.get("train_dataset")
+    raw = rows is not None and any(isinstance(row.get("prompt"), str) for row in first_rows(rows, 1))
+    if raw or not tokenizer.chat_template:
+        raise MorphError("Tools need a conversation, and these prompts are raw text. Choose a `template`.")
+    if show_tools(tokenizer):
+        logger.info("The chat template knows no tools. It now writes them as text, as SFT does, and is saved so.")
+    if tokenizer.response_template is None and getattr(tokenizer, "response_schema", None) is None:
+        tokenizer.response_template = CallFormat(tokenizer).template
+    schemas = {function.__name__: schema_of(function) for function in given["tools"]}
+    remember_tools(tokenizer, schemas | trained_tools(tokenizer))
