@@ -1,11 +1,10 @@
 """From anything that we save to a folder that stock Transformers opens: adapter merged, masked experts cut out."""
 
-import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,16 +18,18 @@ from transformers.utils import cached_file
 
 from morph_trl.errors import MorphError, unknown
 from morph_trl.modeling import loading
+from morph_trl.modeling.components import switched_off
 from morph_trl.modeling.experts import expert_layers, restore_masks
 from morph_trl.modeling.experts_slicing import save_for_use, slice_experts
 from morph_trl.modeling.experts_upcast import in_fp32
 from morph_trl.modeling.hardware import pick_device, pick_precision
 from morph_trl.modeling.loading import saved_record
 from morph_trl.modeling.record import write_record
+from morph_trl.modeling.saved import saved_components
 
 DTYPES = ("float32", "bfloat16", "float16")
 # What a merged model is compared with its adapter on.
-_PROBE = (
+PROBE = (
     "The ferry left at seven, and by noon the island was a thin line behind us. Nobody had thought to bring a map.\n"
     "Question: A baker has 48 rolls and sells 19. How many are left? Answer: 48 - 19 = 29, so 29 rolls are left.\n"
     "def mean(values):\n    return sum(values) / len(values)\n"
@@ -42,7 +43,8 @@ class Saved:
     path: str
     tokenizer: Any
     config: Any
-    adapter: dict[str, Any] | None  # the content of adapter_config.json
+    base: str | None  # the model under it, if it is an adapter
+    components: dict[str, Any]  # their configs, by name
     dtype: torch.dtype
     trust_remote_code: bool
 
@@ -53,26 +55,21 @@ class Saved:
         tokenizer, base = loading.load_tokenizer(path, trust_remote_code=trust_remote_code), loading.adapter_base(path)
         revision = loading.base_revision(path) if base else None
         config = AutoConfig.from_pretrained(base or path, revision=revision, trust_remote_code=trust_remote_code)
-        adapter = json.loads(Path(cached_file(path, "adapter_config.json")).read_bytes()) if base else None
-        if adapter and adapter.get("num_virtual_tokens"):
+        if loading.adapter_config(path).get("num_virtual_tokens"):
             raise MorphError(f"{path} is a learned prompt, not a change of weights. Give its base model, {base}.")
         default = pick_precision(pick_device()) if base else config.dtype or torch.float32
         precision = getattr(torch, dtype) if dtype in DTYPES else default
-        return cls(path, tokenizer, config, adapter, precision, trust_remote_code)
-
-    @property
-    def components(self) -> dict[str, Any]:
-        """The adapter's MORPH components, with their options."""
-        return (self.adapter or {}).get("components") or {}
+        return cls(path, tokenizer, config, base, saved_components(path), precision, trust_remote_code)
 
     def load(self) -> Any:
         return loading.load_model(self.path, dtype=self.dtype, trust_remote_code=self.trust_remote_code)[0]
 
-    def check_mergeable(self) -> None:
-        if self.components:
+    def check_mergeable(self, drop_components: bool = False) -> None:
+        if self.components and not drop_components:
             raise MorphError(
                 f"The adapter {self.path} has MORPH components, which cannot be merged into the base's weights: "
-                f"{', '.join(self.components)}. Serve it with `morph_trl.load_model`."
+                f"{', '.join(self.components)}. Serve it with `morph_trl.load_model`, or take its LoRA part alone "
+                "with `morph-trl export --drop_components`."
             )
         if getattr(self.config, "quantization_config", None):
             raise MorphError(f"The weights of {self.config.name_or_path} are stored quantised. Start from 16-bit ones.")
@@ -83,21 +80,18 @@ def check_dtype(dtype: Any) -> None:
         raise unknown("dtype", str(dtype), ("auto", *DTYPES))
 
 
-def export(source: str, folder: Path, dtype: str | None = None, trust_remote_code: bool = False) -> dict[str, Any]:
-    """Write `source` into `folder` as a plain Transformers model, and return flat facts about it."""
-    check_folder(folder)
-    saved = Saved.at(source, dtype, trust_remote_code)
-    saved.check_mergeable()
-    model, facts = load_merged(saved)
-    return write_model(model, saved, folder, "export", facts)
+def load_merged(saved: Saved, before_merging: Callable[[Any], None] | None = None) -> tuple[Any, dict[str, Any]]:
+    """The model with its LoRA merged and its masks still on, and how far the merge moved its logits.
 
-
-def load_merged(saved: Saved) -> tuple[Any, dict[str, Any]]:
-    """The model with its adapter merged and its masks still on, and how far the merge moved its logits."""
+    Components are left out, on both sides of that comparison. `before_merging` is shown the model as it was saved.
+    """
     model = saved.load()
-    if saved.adapter is None:
+    if saved.base is None:
         return model, {}
-    before, four_bit = _probe(model, saved.tokenizer), getattr(model, "is_loaded_in_4bit", False)
+    if before_merging:
+        before_merging(model)
+    with switched_off(model, *saved.components) if saved.components else nullcontext():
+        before, four_bit = _probe(model, saved.tokenizer), getattr(model, "is_loaded_in_4bit", False)
     if four_bit:
         del model
         model = _on_dequantised_base(saved)
@@ -107,6 +101,8 @@ def load_merged(saved: Saved) -> tuple[Any, dict[str, Any]]:
         # The two share a weight, and a change that is merged into one must not reach the other.
         adapted[0].get_base_layer().weight = torch.nn.Parameter(adapted[0].weight.detach().clone())
         model.config.tie_word_embeddings = False
+    if saved.components:
+        model.active_peft_config.components = {}  # which lets the merge go ahead, and unload them
     model = model.merge_and_unload()
     after = _probe(model, saved.tokenizer)
     divergence = torch.nn.functional.kl_div(
@@ -124,7 +120,7 @@ def load_merged(saved: Saved) -> tuple[Any, dict[str, Any]]:
 def _on_dequantised_base(saved: Saved) -> Any:
     """The adapter has learned to fit the rounded weights, so those are merged into, and not the originals."""
     base = loading.load_weights(
-        str(loading.adapter_base(saved.path)),
+        str(saved.base),
         saved.tokenizer,
         dtype=saved.dtype,
         quantization_config=loading.saved_quantization(saved.path, saved.dtype),
@@ -140,7 +136,7 @@ def _on_dequantised_base(saved: Saved) -> Any:
 
 def _probe(model: Any, tokenizer: Any) -> Tensor:
     limit = getattr(model.config, "max_position_embeddings", None)
-    input_ids = torch.tensor([tokenizer.encode(_PROBE)[:limit]], device=model.device)
+    input_ids = torch.tensor([tokenizer.encode(PROBE)[:limit]], device=model.device)
     with loading.inference(model), in_fp32(model):
         logits = model(input_ids=input_ids, use_cache=False).logits[0].float().cpu()  # [tokens, vocabulary]
     if not logits.isfinite().all():
@@ -158,8 +154,8 @@ def write_model(model: Any, saved: Saved, folder: Path, method: str, facts: dict
         save_for_use(model)
     else:
         slice_experts(model)
-    base, quantization = loading.adapter_base(saved.path), loading.saved_quantization(saved.path, saved.dtype)
-    with _drafted(folder) as draft:
+    base, quantization = saved.base, loading.saved_quantization(saved.path, saved.dtype)
+    with drafted(folder) as draft:
         model.save_pretrained(draft)
         saved.tokenizer.save_pretrained(draft)
         before = (
@@ -177,6 +173,7 @@ def write_model(model: Any, saved: Saved, folder: Path, method: str, facts: dict
             "template": loading.saved_template(saved.path),
             **{key: value for key, value in saved_record(saved.path).items() if key in ("announced_skills", "holdout")},
             "kept_experts": kept,
+            **({"dropped_components": list(saved.components)} if saved.components and not adapted else {}),
             "results": facts,
         }
         write_record(draft, record)
@@ -193,15 +190,19 @@ def weight_bytes(path: str, revision: str | None = None) -> int:
 
 def check_folder(folder: Path) -> None:
     """Refuse a place that cannot be written or is in use. Names that start with `_` are a pipeline's own."""
-    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise MorphError(f"Cannot write {folder}: {existing} is not a writable folder. Choose another place.")
+    check_writable(folder)
     if folder.is_dir() and any(not file.name.startswith("_") for file in folder.iterdir()):
         raise MorphError(f"{folder} already holds files. Nothing was changed. Choose a new or empty folder.")
 
 
+def check_writable(folder: Path) -> None:
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise MorphError(f"Cannot write {folder}: {existing} is not a writable folder. Choose another place.")
+
+
 @contextmanager
-def _drafted(folder: Path) -> Iterator[Path]:
+def drafted(folder: Path) -> Iterator[Path]:
     """A place to write in. Its files move to `folder` only once all are there, so a full disk leaves no half model."""
     folder.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(prefix="_draft", dir=folder))

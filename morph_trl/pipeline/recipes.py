@@ -1,4 +1,4 @@
-"""Finding and reading recipe files."""
+"""Finding, reading and copying recipe files."""
 
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,8 @@ from morph_trl.errors import MorphError, unknown
 
 # A wheel has the recipes inside the package; a checkout has them beside it.
 _PACKAGE = Path(__file__).parents[1]
-BUNDLED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
+_ROOT = _PACKAGE if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent
+BUNDLED = _ROOT / "recipes"
 
 
 def bundled_recipes() -> dict[str, Path]:
@@ -27,6 +28,42 @@ def find_recipe(name: str) -> Path:
     if name not in (recipes := bundled_recipes()):
         raise unknown("recipe", name, recipes)
     return recipes[name]
+
+
+def bundled_files() -> dict[str, dict[str, Path]]:
+    """All that can be copied out, by kind and name."""
+    return {
+        "recipes": bundled_recipes(),
+        "scripts": {file.name: file for file in sorted(BUNDLED.glob("*.py"))},
+        "launch configs": {file.stem: file for file in sorted(_ROOT.glob("accelerate_configs/*.yaml"))},
+    }
+
+
+def copy_bundled(names: list[str], folder: Path) -> list[Path]:
+    """Copy files, and the stages' files of a pipeline, to the places that they have in a checkout at `folder`."""
+    known = {name: file for files in bundled_files().values() for name, file in files.items()}
+    if strangers := [name for name in names if name not in known]:
+        raise MorphError(
+            f"{unknown('recipe, script or launch config', strangers[0], known)} `morph-trl copy` lists them."
+        )
+    sources = [file for name in names for file in (known[name], *_included(known[name]))]
+    copies = {folder / file.relative_to(_ROOT): file.read_bytes() for file in sources}
+    try:
+        for copy, content in copies.items():
+            if copy.exists() and copy.read_bytes() != content:
+                raise MorphError(f"{copy} exists, and differs. Nothing was changed. Choose another `--output`.")
+        for copy, content in copies.items():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(content)
+    except OSError as error:
+        raise MorphError(f"Cannot write {error.filename}: {error.strerror}. Choose another `--output`.") from error
+    return list(copies)
+
+
+def _included(recipe: Path) -> list[Path]:
+    stages = read_recipe(recipe).get("stages", ()) if recipe.suffix == ".yaml" else ()
+    settings = [own or {} for stage in stages if isinstance(stage, dict) for own in stage.values()]
+    return [file for own in settings if "config" in own and (file := recipe.parent / own["config"]).is_file()]
 
 
 class _Loader(yaml.SafeLoader):

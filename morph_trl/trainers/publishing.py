@@ -1,0 +1,86 @@
+"""`push_to_hub`, by a list of files. `Trainer` would upload the whole output folder, with whatever lies in it."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from morph_trl.errors import MorphError
+from morph_trl.log import logger
+from morph_trl.modeling.loading import four_bit_record
+from morph_trl.shipping.card import Labels, logged
+from morph_trl.shipping.hub import Repository, Upload, warn_of_local_base
+
+_SETTINGS = ("learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps", "seed")
+
+
+class Publishing:
+    """Goes before `Trainer` among the bases."""
+
+    def init_hf_repo(self: Any, token: str | None = None, private: bool | None = None) -> None:
+        if self.is_world_process_zero():
+            self.hub_model_id = self._repository(token=token, private=private).open().name
+            if hasattr(self.model, "peft_config"):
+                warn_of_local_base(self.model.name_or_path)
+            if self.args.hub_strategy in ("checkpoint", "all_checkpoints"):
+                logger.warning("Checkpoints are published without the optimizer's state, which is a pickle.")
+
+    def push_to_hub(
+        self: Any,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **labels: Any,
+    ) -> Any:
+        """Save, then publish the weights, the tokenizer and a card. `labels` are TRL's: `model_name`, `tags`, ..."""
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
+        self.save_model(_internal_call=True)
+        if not self.is_world_process_zero():
+            return None
+        if self.hub_model_id is None:
+            self.init_hf_repo(token=token, private=private)
+        repository = self._repository(name=self.hub_model_id, token=token, revision=revision, private=private)
+        if repository.revision != self.args.hub_revision:
+            repository.open()
+        upload = self._upload(Path(self.args.output_dir), repository, kept_step(self), Labels(**labels))
+        arguments = (repository, commit_message or "End of training")
+        return upload.publish(*arguments) if blocking else ThreadPoolExecutor(1).submit(upload.publish, *arguments)
+
+    def _push_from_checkpoint(self: Any, checkpoint_folder: str) -> None:
+        """In the foreground: a later save may delete the folder."""
+        strategy, folder, step = self.args.hub_strategy, Path(checkpoint_folder), self.state.global_step
+        if not self.is_world_process_zero() or strategy == "end":
+            return
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
+        repository = self._repository(name=self.hub_model_id)
+        copies = {"checkpoint": ["last-checkpoint/"], "all_checkpoints": [f"checkpoint-{step}/"]}
+        try:
+            upload = self._upload(folder, repository, step, Labels())
+            for under in ("", *copies.get(strategy.value, ())):
+                upload.send(repository, f"Training in progress, step {step}", under)
+        except MorphError as error:
+            logger.warning(f"Step {step} is not published, and training goes on. {str(error).splitlines()[0]}")
+
+    def _repository(self: Any, **given: Any) -> Repository:
+        return replace(Repository.of(self.args), **{key: value for key, value in given.items() if value is not None})
+
+    def _upload(self: Any, folder: Path, repository: Repository, step: int, labels: Labels) -> Upload:
+        known = {
+            "method": self.method,
+            "base_model": self.model.name_or_path,
+            "four_bit": four_bit_record(getattr(self.model.config, "quantization_config", None)),
+            "settings": {name: getattr(self.args, name) for name in _SETTINGS},
+            "results": {"steps": step},
+            "measured": logged(self.state.log_history, step),
+        }
+        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        trust = bool(getattr(self.args, "trust_remote_code", False))
+        return Upload.of(folder, repository, tokenizer, known=known, labels=labels, trust_remote_code=trust)
+
+
+def kept_step(trainer: Any) -> int:
+    """The step whose weights the trainer holds after training."""
+    state = trainer.state
+    return (trainer.args.load_best_model_at_end and state.best_global_step) or state.global_step
