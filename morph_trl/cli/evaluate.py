@@ -10,7 +10,8 @@ from morph_trl.cli.output import emit
 from morph_trl.cli.tables import add_model_flags, add_task_flags, parse_with_data, show_evaluation, task_options
 from morph_trl.errors import MorphError
 from morph_trl.evaluation.completions import Decoding, first_rows
-from morph_trl.evaluation.files import check_output, is_first_process, json_lines, write_whole
+from morph_trl.evaluation.files import check_output, json_lines, write_whole
+from morph_trl.evaluation.ranks import together
 from morph_trl.evaluation.results import Evaluation, compare, conclusion
 from morph_trl.evaluation.running import evaluate
 from morph_trl.log import logger
@@ -45,11 +46,11 @@ def main(argv: list[str]) -> int:
     own.add_argument("--template", help="as in training (default: none after training on raw strings, else auto)")
     own.add_argument("--skip_base", action="store_true", help="do not evaluate the model that MODEL was trained from")
     args = parse_with_data(parser, argv, [model, second], "held-out rows: a file, a folder or a Hub id")
-    if is_first_process():
-        emit(lambda: _run(args), show_evaluation, args.json)
+    emit(lambda: _run(args), show_evaluation, args.json)
     return 0
 
 
+@together()
 def _run(args: argparse.Namespace) -> dict[str, Any]:
     if args.task is None and args.data is None:
         raise MorphError("Say what to evaluate on: --task NAME, --data FILE, or both.")

@@ -1,7 +1,6 @@
 """`morph-trl run`: a whole pipeline."""
 
 import argparse
-import os
 from typing import Any
 
 import yaml
@@ -45,10 +44,7 @@ def main(argv: list[str]) -> None:
     from morph_trl.pipeline.spec import read_pipeline
 
     pipeline = read_pipeline(args.recipe, overrides)
-    if os.environ.get("RANK", "0") == "0":
-        emit(lambda: run_pipeline(pipeline), _show, args.json)
-    else:
-        run_pipeline(pipeline)
+    emit(lambda: run_pipeline(pipeline), _show, args.json)
 
 
 def _overrides(words: list[str]) -> dict[str, Any]:

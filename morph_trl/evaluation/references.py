@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from sacrebleu.metrics import CHRF
@@ -17,6 +18,7 @@ from morph_trl.data.templates import TEMPLATES, apply_template, is_named, wraps
 from morph_trl.errors import MorphError
 from morph_trl.evaluation.completions import Decoding, first_rows, with_template
 from morph_trl.evaluation.measures import VERIFIER, Row
+from morph_trl.evaluation.ranks import divide
 from morph_trl.evaluation.results import Evaluation
 from morph_trl.evaluation.running import generate_and_grade
 from morph_trl.log import logger
@@ -113,7 +115,7 @@ class References(Task):
 
         if not self.labelled or (judge := Judge.of(model, tokenizer)) is None:
             return []
-        scores = judge([row | {"completion": row["reference"]} for row in self.labelled])
+        scores = divide(judge, [row | {"completion": row["reference"]} for row in self.labelled])
         ids: dict[int, int] = {}
         return [
             {"prompt_id": ids.setdefault(digest(row["prompt"]), len(ids)), "solved": row["solved"], VERIFIER: score}
@@ -139,7 +141,8 @@ class References(Task):
             by_skill[self.examples[index].get("skill_token") if skilled else None].append(index)
         for skill, members in by_skill.items():
             with using_skill(model, skill) if skill else nullcontext():
-                sums |= dict(zip(members, sequence_log_probs(model, [kept[i] for i in members]), strict=True))
+                totals = divide(partial(sequence_log_probs, model), [kept[i] for i in members])
+                sums |= dict(zip(members, totals, strict=True))
         if not all(abs(total) < float("inf") for total in sums.values()):
             raise MorphError("The model's loss is not finite: it has diverged, or overflows. Try dtype float32.")
         return {index: (-sums[index] / size, size) for index, size in zip(kept, sizes, strict=True) if size}

@@ -7,6 +7,7 @@ from typing import Any
 from morph_trl.evaluation.completions import Decoding, complete, first_rows, with_template
 from morph_trl.evaluation.grading import grade, source_columns, summarise
 from morph_trl.evaluation.measures import VERIFIER, Row
+from morph_trl.evaluation.ranks import divide, divided_by_row
 from morph_trl.evaluation.results import Evaluation
 from morph_trl.evaluation.translation import cut_sources
 from morph_trl.tasks.translation import Translation
@@ -43,7 +44,7 @@ def evaluate(
     graded = generate_and_grade(model, tokenizer, task, shown, decoding, "Evaluating")
     if judge := Judge.load(verifier, dtype=model.dtype) if verifier else Judge.of(model, tokenizer):
         settings["verifier"] = str(verifier or "the model's own")
-        for row, probability in zip(graded, judge(graded), strict=True):
+        for row, probability in zip(graded, divide(judge, graded), strict=True):
             row[VERIFIER] = probability
     if translates:
         settings["max_source_tokens"] = task.max_source_tokens
@@ -52,6 +53,7 @@ def evaluate(
     return summarise(task, graded, settings)
 
 
+@divided_by_row
 def generate_and_grade(
     model: Any, tokenizer: Any, task: Any, rows: list[Row], decoding: Decoding, progress: str | None = None
 ) -> list[Row]:

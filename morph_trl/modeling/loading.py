@@ -159,7 +159,8 @@ def fingerprint(path: Source) -> str:
 
 def grow_vocabulary(model: Any, size: int) -> None:
     """Make room for added tokens. Their rows start at the mean of the others, the same on every load."""
-    old = model.get_input_embeddings().weight.shape[0]
+    weight = model.get_input_embeddings().weight
+    old = getattr(weight, "ds_shape", weight.shape)[0]  # under ZeRO-3 the tensor itself is empty
     if size > old:
         model.resize_token_embeddings(size, mean_resizing=False)
         with torch.no_grad():

@@ -174,6 +174,8 @@ def parse_stage(method: str, settings: dict[str, Any], flags: Sequence[str] = ()
         )
     except (ValueError, TypeError) as error:
         raise MorphError(str(error)) from error
+    except ImportError as error:  # of DeepSpeed, for one
+        raise MorphError(f"A setting needs a package that is not installed: {error}") from error
     return Stage(method, data, model, args, given)
 
 

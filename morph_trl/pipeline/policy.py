@@ -40,8 +40,8 @@ def check_policy(stage: Stage, from_adapter: bool) -> None:
         raise MorphError("The starting model is an adapter, so only that can be trained. Remove `use_peft: false`.")
     if stage.components and (model.architecture or not model.use_peft):
         raise MorphError("`components` go in an adapter on a trained model: no `architecture` or `use_peft: false`.")
-    if model.muon and (from_adapter or model.use_peft or stage.args.fsdp or stage.args.deepspeed):
-        raise MorphError("`muon` needs whole weight matrices: no adapter, FSDP or DeepSpeed.")
+    if model.muon and (from_adapter or model.use_peft):
+        raise MorphError("`muon` needs whole weight matrices: no adapter.")
     if model.muon and "optim" in stage.given:
         raise MorphError("`muon` and `optim` both choose the optimizer. Give one of them.")
     if "prune_keep" in stage.given and "prune_every" not in stage.given:

@@ -14,6 +14,7 @@ from morph_trl.modeling.scratch import build_model, check_architecture, count_pa
 from morph_trl.pipeline.inputs import check_options, training_texts
 from morph_trl.pipeline.options import Stage
 from morph_trl.pipeline.recipes import read_mapping
+from morph_trl.pipeline.scaling import check_scaling
 from morph_trl.tasks import Task
 
 
@@ -21,6 +22,7 @@ from morph_trl.tasks import Task
 def starting_model(stage: Stage) -> Iterator[dict[str, int]]:
     """Inside, `stage.model.model_name_or_path` is a model that opens like any other. Gives a new one's sizes."""
     _check(stage)
+    check_scaling(stage)
     options = stage.model
     if not options.architecture:
         yield {}

@@ -14,6 +14,7 @@ from morph_trl.log import logger
 from morph_trl.modeling.components.dataset import mark_rows, settings_for
 from morph_trl.modeling.experts import restore_masks, settle_reference
 from morph_trl.modeling.hardware import explained_memory, peak_memory
+from morph_trl.modeling.launch import check_launch, describe_launch
 from morph_trl.modeling.loading import grow_vocabulary, keep_4bit_trainable, stop_at_end_of_turn
 from morph_trl.modeling.new_tokens import expose_head_bias
 from morph_trl.trainers.checkpoints import WholeCheckpoints
@@ -43,6 +44,7 @@ class MorphTrainer(ComponentTraining, WholeCheckpoints):
         source = model if isinstance(model, str) else model.name_or_path
         if given.get("args") is None:
             given["args"] = self.config_class(f"{source.split('/')[-1]}-{self.method.upper()}")
+        check_launch(given["args"])
         self._models_ready = False
         if (text_only := is_text_only(given)) and given.get("train_dataset") is not None:
             settle_template(given, source)
@@ -129,6 +131,7 @@ class MorphTrainer(ComponentTraining, WholeCheckpoints):
 
     def train(self: Any, *args: Any, **kwargs: Any) -> Any:
         """Train, then log the speed and the peak memory, which are also among the result's metrics."""
+        describe_launch(self.args, self.train_dataset)
         start, before = time.perf_counter(), self._total_train_tokens
         with explained_memory(memory_advice(self.args, self.fast_path and self.fast_path.budget)):
             result = super().train(*args, **kwargs)  # type: ignore[misc]

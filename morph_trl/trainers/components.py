@@ -18,6 +18,7 @@ from morph_trl.modeling.components.active import Tally, active_components, sidec
 from morph_trl.modeling.components.dataset import add_held_out_skills
 from morph_trl.modeling.components.marks import IGNORED
 from morph_trl.modeling.components.wiring import ignore_marks
+from morph_trl.modeling.launch import check_shardable
 from morph_trl.trainers.config import data_settings
 from morph_trl.trainers.opening import model_config
 
@@ -156,6 +157,7 @@ class _AfterStep(TrainerCallback):
 
 def check_conflicts(given: dict[str, Any], configs: dict[str, Any], text_only: bool) -> None:
     args = given["args"]
+    check_shardable(args, "Training components")
     marks = [name for name, config in configs.items() if config.learns_from]
     unprepared = (getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset") or (
         "input_ids" in (given["train_dataset"].column_names or ()) and not args.remove_unused_columns

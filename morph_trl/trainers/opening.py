@@ -6,6 +6,7 @@ from transformers import AutoConfig, ProcessorMixin, set_seed
 
 from morph_trl.data.templates import apply_template, first_rows, wraps
 from morph_trl.errors import MorphError
+from morph_trl.modeling.launch import check_shardable
 from morph_trl.modeling.loading import adapter_base, load_tokenizer, load_weights
 from morph_trl.modeling.new_tokens import train_tokens, untrained_tokens
 
@@ -49,6 +50,8 @@ def settle_template(given: dict[str, Any], source: str) -> None:
     named = isinstance(model, str)
     size = model_config(given).get_text_config().vocab_size
     tokens = untrained_tokens(tokenizer, source, size, options["trust_remote_code"])
+    if tokens:
+        check_shardable(args, "Adding tokens")
     if named and (tokens or adapter_base(source, options["revision"])):
         set_seed(args.seed)
         options |= {"dtype": "float32", "quantization_config": given.pop("quantization_config", None)}
