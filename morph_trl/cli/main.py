@@ -20,6 +20,8 @@ COMMANDS = {
     "experts": ("experts", "main", "show how a mixture of experts routes its tokens"),
     "prune": ("prune", "main", "write a smaller mixture of experts"),
     "export": ("export", "main", "write a model for serving"),
+    "push": ("push", "main", "publish a saved model on the Hub"),
+    "copy": ("copy", "main", "copy a bundled recipe or launch config out, for editing"),
     "chat": ("chat", "main", "talk to a model"),
 }
 

@@ -108,6 +108,7 @@ def choose_components(
     if components:
         notes.append(f"components: {', '.join(components)}")
         notes.append("the components need `morph_trl` to run: PEFT alone refuses the adapter, and it cannot be merged")
+        notes.append("for stock Transformers or GGUF, `morph-trl export --drop_components` takes the LoRA part alone")
     return components, {name: c for name, c in components.items() if name != "verifier" or name in kept}, notes
 
 

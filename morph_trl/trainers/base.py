@@ -22,6 +22,7 @@ from morph_trl.trainers.components import ComponentTraining
 from morph_trl.trainers.config import data_settings, token_budget
 from morph_trl.trainers.opening import is_text_only, loading_options, settle_template
 from morph_trl.trainers.precision import ExactComponents
+from morph_trl.trainers.publishing import Publishing
 
 STARTING_ADVICE = [
     "for DPO's reference pass, lower `precompute_ref_batch_size` or `max_length`",
@@ -29,7 +30,7 @@ STARTING_ADVICE = [
 ]
 
 
-class MorphTrainer(ComponentTraining, WholeCheckpoints):
+class MorphTrainer(ComponentTraining, WholeCheckpoints, Publishing):
     """Listed before TRL's trainer among the bases. Takes that trainer's arguments."""
 
     method: ClassVar[str]

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import get_token
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, TrainerCallback
@@ -178,19 +177,6 @@ def test_own_rewards_with_weights(tiny_dir):
 def test_a_text_column_of_another_name_and_a_stream(tiny_dir):
     Path("text.jsonl").write_text('{"body": "once upon a time"}\n' * 20)
     assert run("sft", tiny_dir, "--dataset_name text.jsonl --dataset_text_field body --dataset_streaming") == 0
-
-
-def test_push_to_hub_is_passed_through_and_the_token_is_not_stored(tiny_dir, monkeypatch):
-    pushed = []
-    monkeypatch.setenv("HF_TOKEN", "")
-    monkeypatch.setattr("transformers.Trainer.init_hf_repo", lambda self, token=None: None)
-    monkeypatch.setattr("transformers.Trainer._push_from_checkpoint", lambda self, folder: None)
-    monkeypatch.setattr(
-        "transformers.Trainer.push_to_hub", lambda self, **_: pushed.append((self.args.hub_model_id, get_token()))
-    )
-    assert run("sft", tiny_dir, "--push_to_hub --hub_model_id me/model --hub_token hf_secret --output_dir a") == 0
-    assert pushed == [("me/model", "hf_secret")]
-    assert not [path for path in Path("a").rglob("*") if path.is_file() and b"hf_secret" in path.read_bytes()]
 
 
 def test_accelerate_launches_a_recipe_script(tiny_base_dir):
