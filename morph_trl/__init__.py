@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from morph_trl.data.collator import MorphCollator
     from morph_trl.data.read import read_dataset
+    from morph_trl.evaluation.tool_loop import generate_with_tools
     from morph_trl.experts.callback import ExpertPruningCallback
     from morph_trl.modeling.components.config import MorphConfig
     from morph_trl.modeling.loading import load_model
@@ -24,6 +25,7 @@ __all__ = [
     "MorphGRPOTrainer",
     "MorphSFTConfig",
     "MorphSFTTrainer",
+    "generate_with_tools",
     "get_task",
     "load_model",
     "read_dataset",
@@ -40,6 +42,7 @@ _HOMES = {
     "MorphGRPOTrainer": "trainers.grpo",
     "MorphSFTConfig": "trainers.sft",
     "MorphSFTTrainer": "trainers.sft",
+    "generate_with_tools": "evaluation.tool_loop",
     "get_task": "tasks",
     "load_model": "modeling.loading",
     "read_dataset": "data.read",

@@ -9,12 +9,13 @@ from typing import Any
 
 from transformers import set_seed
 
-from morph_trl.cli.tables import add_loading_flags
+from morph_trl.cli.tables import add_loading_flags, add_tool_flags
 from morph_trl.errors import MorphError
 from morph_trl.evaluation.completions import Decoding
 from morph_trl.evaluation.conversation import Conversation, printable
 from morph_trl.log import logger
 from morph_trl.modeling import loading
+from morph_trl.tools.toolbox import Toolbox
 
 
 def main(argv: list[str]) -> int:
@@ -29,6 +30,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--temperature", type=float, default=0.0, help="default: 0 (greedy)")
     parser.add_argument("--max_new_tokens", type=int, default=512, help="of one answer (default: 512)")
     parser.add_argument("--seed", type=int, default=0, help="for sampling (default: 0)")
+    add_tool_flags(parser)
     add_loading_flags(parser)
     try:
         _chat(parser.parse_args(argv))
@@ -43,8 +45,9 @@ def main(argv: list[str]) -> int:
 
 def _chat(args: argparse.Namespace) -> None:
     decoding = Decoding(1, args.temperature, args.max_new_tokens, 1, args.seed)
+    toolbox = Toolbox(args.tools, args.max_tool_calls)
     tokenizer = loading.load_tokenizer(args.model, trust_remote_code=args.trust_remote_code)
-    conversation = Conversation(args.model, tokenizer, decoding, args.skill, args.system)
+    conversation = Conversation(args.model, tokenizer, decoding, args.skill, args.system, toolbox)
     model, _ = loading.load_model(
         args.model, dtype=args.dtype, load_in_4bit=args.load_in_4bit, trust_remote_code=args.trust_remote_code
     )
@@ -72,7 +75,8 @@ def _answer(conversation: Conversation, model: Any, line: str) -> None:
     finally:
         print(flush=True)
     if not finished:
-        logger.warning("The answer was cut off, by --max_new_tokens or at the end of the model's context.")
+        limits = "--max_new_tokens, --max_tool_calls" if conversation.tools else "--max_new_tokens"
+        logger.warning(f"The answer was cut off, by {limits} or at the end of the model's context.")
 
 
 def _write(text: str) -> None:

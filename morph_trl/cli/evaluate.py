@@ -7,14 +7,23 @@ from typing import Any
 
 from morph_trl.cli.inspect import add_reading_flags, reading_options
 from morph_trl.cli.output import emit
-from morph_trl.cli.tables import add_model_flags, add_task_flags, parse_with_data, show_evaluation, task_options
+from morph_trl.cli.tables import (
+    add_model_flags,
+    add_task_flags,
+    add_tool_flags,
+    parse_with_data,
+    show_evaluation,
+    task_options,
+)
 from morph_trl.errors import MorphError
-from morph_trl.evaluation.completions import Decoding, first_rows
+from morph_trl.evaluation.completions import Decoding, first_rows, with_template
 from morph_trl.evaluation.files import check_output, json_lines, write_whole
 from morph_trl.evaluation.ranks import together
 from morph_trl.evaluation.results import Evaluation, compare, conclusion
 from morph_trl.evaluation.running import evaluate
+from morph_trl.evaluation.tool_loop import with_tools
 from morph_trl.log import logger
+from morph_trl.tools.toolbox import Toolbox
 
 # Takes a model and its tokenizer.
 Evaluator = Callable[[Any, Any], Evaluation]
@@ -34,6 +43,7 @@ def main(argv: list[str]) -> int:
     add_task_flags(parser, required=False)
     parser.add_argument("--output", metavar="FILE", help="write every row, with its completion and score, as JSONL")
     add_model_flags(parser, samples=1)
+    add_tool_flags(parser)
     parser.add_argument(
         "--verifier", metavar="MODEL", help="with --task: pick the best sample by this model's verifier, not MODEL's"
     )
@@ -88,8 +98,7 @@ def _on_task(args: argparse.Namespace, names: list[str], options: dict[str, Any]
 
     task = get_task(args.task, **options)
     decoding = _decoding(task, args)
-    for name in names:
-        load_tokenizer(name, trust_remote_code=args.trust_remote_code)
+    tokenizers = [load_tokenizer(name, trust_remote_code=args.trust_remote_code) for name in names]
     if args.verifier:
         check_judge(args.verifier)
     if args.held_out and (not isinstance(task, QuestionTask) or task.instruction):
@@ -98,7 +107,9 @@ def _on_task(args: argparse.Namespace, names: list[str], options: dict[str, Any]
     rows = first_rows(_held_out(rows, args.verifier or names[-1]) if args.held_out else rows, args.limit)
     for name in names:
         check_skills(saved_components(name), rows)
-    settings = vars(decoding) | {"verifier": args.verifier}
+    for tokenizer in tokenizers:
+        with_tools(rows, with_template(tokenizer, task.template), task, Toolbox(args.tools, args.max_tool_calls))
+    settings = vars(decoding) | {name: getattr(args, name) for name in ("verifier", "tools", "max_tool_calls")}
     return names, lambda model, tokenizer: evaluate(model, tokenizer, task, rows, **settings)
 
 
@@ -126,7 +137,13 @@ def _on_references(args: argparse.Namespace, names: list[str]) -> tuple[list[str
     if not args.template and saved_template(names[-1]) == "none":
         template = "none"
         logger.info(f"{names[-1]} was trained on raw strings, so plain prompts stay raw. --template changes that.")
-    references = References(_held_out(dataset, names[-1]) if args.held_out else dataset, trained, template, args.limit)
+    references = References(
+        _held_out(dataset, names[-1]) if args.held_out else dataset,
+        trained,
+        template,
+        args.limit,
+        Toolbox(args.tools, args.max_tool_calls),
+    )
     for name in names:
         check_skills(saved_components(name), references.examples)
     decoding = _decoding(references, args)

@@ -27,6 +27,18 @@ def add_model_flags(parser: argparse.ArgumentParser, samples: int) -> None:
     add_loading_flags(parser)
 
 
+def add_tool_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tools",
+        nargs="+",
+        action="extend",
+        metavar="TOOL",
+        help="the functions that the model may call: calculator, module:name, or none (default: the calculator, "
+        "if the model or the rows have it)",
+    )
+    parser.add_argument("--max_tool_calls", type=int, default=10, metavar="N", help="for one answer (default: 10)")
+
+
 def add_loading_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: by the device")
     parser.add_argument("--load_in_4bit", action="store_true", default=None, help="load the base weights in NF4")

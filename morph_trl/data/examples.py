@@ -130,8 +130,8 @@ class Encoder:
             raise _LeftOut("empty", "the prompt is empty")
         if isinstance(row["prompt"], str) and not self.wrap:
             return Marked(row["prompt"], [], raw=True)
-        chat = fit(self.tokenizer, turns, [], None)
-        return Marked(render(self.tokenizer, chat.messages, prompt=True), [])
+        chat = fit(self.tokenizer, turns, [], row.get("tools"))
+        return Marked(render(self.tokenizer, chat.messages, prompt=True, tools=chat.tools), [])
 
     def _mark_pair(self, row: Row, example: Example) -> list[Marked]:
         prompt, chosen, rejected = _split_pair(row)
@@ -141,6 +141,10 @@ class Encoder:
         ]
         if sides[0].text == sides[1].text:
             raise _LeftOut("equal", "the chosen and rejected answers are the same")
+        if any(turn["role"] == "tool" for side in (chosen, rejected) for turn in as_messages(side, "assistant")):
+            example.notes["scored_result"] = (
+                "an answer holds a tool's result; end the pair at the call, or start after it"
+            )
         return sides
 
     def _mark_answer(self, row: Row, prompt: Any, answer: Any, name: str, example: Example) -> Marked:

@@ -137,7 +137,6 @@ def _plan(
         "the tokenizer's sanitize_control_tokens is not applied: special tokens in a turn's text stay tokens": (
             (turns or wrap) and tokenizer.sanitize_control_tokens
         ),
-        "GRPO does not put the `tools` column in the prompt": method == "grpo" and any(r.get("tools") for r in rows),
     }
     summary.notes = [note for note, applies in notes.items() if applies]
     if form == "tokens" and "labels" in rows[0] and settings.completion_only_loss is not None:

@@ -27,6 +27,7 @@ PHRASES = {
     "empty_turn": "with an empty assistant turn, which is not trained",
     "rewritten": "with text that the template drops or changes",
     "prompt_differs": "whose prompt the template ends differently at inference",
+    "scored_result": "with a tool's result inside an answer, which DPO scores as if the model wrote it",
     "as_text": "with tools or a system turn written as text, because the template cannot show them",
 }
 

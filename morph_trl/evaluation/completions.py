@@ -69,12 +69,25 @@ def complete(
     model: Any, tokenizer: Any, rows: list[Row], decoding: Decoding, progress: str | None = None
 ) -> tuple[list[str], list[bool]]:
     """The samples of each row's prompt, one after another, and whether the model ended each by itself."""
+    stops = stop_token_ids(tokenizer)
+    drawn = draw(model, tokenizer, rows, decoding, stops, progress)
+    finished = [bool(ids) and ids[-1] in stops for ids in drawn]
+    texts = [
+        tokenizer.decode(ids[:-1] if ended else ids, skip_special_tokens=True).strip()
+        for ids, ended in zip(drawn, finished, strict=True)
+    ]
+    return texts, finished
+
+
+def draw(
+    model: Any, tokenizer: Any, rows: list[Row], decoding: Decoding, stops: list[int], progress: str | None = None
+) -> list[list[int]]:
+    """The ids of each sample, with its stop token if it reached one."""
     import torch
 
     from morph_trl.compute.sampler import Sampling, generate
     from morph_trl.modeling.components import component_names
 
-    stops = stop_token_ids(tokenizer)
     prompts = [encode_prompt(tokenizer, row["prompt"], row.get("tools")) for row in rows]
     sampling = Sampling(decoding.max_new_tokens, stops, temperature=decoding.temperature)
     # A model with no skill_module, such as the base that another is compared with, answers the same prompts.
@@ -85,9 +98,4 @@ def complete(
         torch.manual_seed(decoding.seed)
         repeated = [ids for ids in prompts for _ in range(decoding.samples)]
         drawn = generate(model, repeated, sampling, batch_size=decoding.batch_size, progress=progress, skills=skills)
-    finished = [bool(ids) and ids[-1] in stops for ids in drawn]
-    texts = [
-        tokenizer.decode(ids[:-1] if ended else ids, skip_special_tokens=True).strip()
-        for ids, ended in zip(drawn, finished, strict=True)
-    ]
-    return texts, finished
+    return drawn

@@ -18,6 +18,9 @@ from morph_trl.modeling.components import mark
 from morph_trl.modeling.hardware import explained_memory
 from morph_trl.modeling.loading import Source, saved_record
 from morph_trl.modeling.saved import saved_components
+from morph_trl.tools.calls import CallFormat
+from morph_trl.tools.exchange import Exchange, tools_for_chat
+from morph_trl.tools.toolbox import Toolbox
 
 # Control characters but the newline and the tab, and those that reorder the text around them.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -32,7 +35,13 @@ class Conversation:
     """Making one checks the skill and the system message, with no weights; `answer` takes the model."""
 
     def __init__(
-        self, path: Source, tokenizer: Any, decoding: Decoding, skill: str | None = None, system: str | None = None
+        self,
+        path: Source,
+        tokenizer: Any,
+        decoding: Decoding,
+        skill: str | None = None,
+        system: str | None = None,
+        toolbox: Toolbox | None = None,
     ) -> None:
         record, components = saved_record(path), saved_components(path)
         own = components["skill_module"].skills if "skill_module" in components else ()
@@ -44,6 +53,9 @@ class Conversation:
         self.raw = record.get("template") == "none"
         self.tokenizer = tokenizer if self.raw else with_template(tokenizer, None)
         self.translates = not self.raw and template_name(self.tokenizer) == "translation"
+        self.toolbox = toolbox or Toolbox()
+        self.tools = tools_for_chat(self.tokenizer, self.toolbox, has_turns=not (self.raw or self.translates))
+        self.form = CallFormat(self.tokenizer) if self.tools else None
         if self.raw or self.translates:
             what = "raw text, so it continues" if self.raw else "single sentences, so it translates"
             if system:
@@ -59,8 +71,25 @@ class Conversation:
         if self.translates and not split_prompt(text):
             tags = " ".join(token for token in self.tokenizer.get_added_vocab() if _is_language(self.tokenizer, token))
             logger.warning(f"A sentence needs its language and the wanted one, as in <vi>Xin chào<en>. Tags: {tags}")
-        ids, room = self._prompt(text, getattr(model.config, "max_position_embeddings", None))
-        stops, temperature = stop_token_ids(self.tokenizer), self.decoding.temperature
+        asked: list[Message] = [{"role": "user", "content": text}]
+        stream = self._generate(model, asked, write)
+        said, finished = [{"role": "assistant", "content": stream.text}], stream.finished
+        if self.form:
+            exchange = Exchange(self.form, self.toolbox, self.tools, len(self.turns))
+            while exchange.take(stream.written):
+                write("\n" if stream.text else "")
+                logger.info(printable("\n".join(exchange.latest)))
+                stream = self._generate(model, asked + exchange.turns, write)
+            said, finished = exchange.turns, exchange.finished
+        if not (self.raw or self.translates):
+            self.turns += asked + said
+        return finished
+
+    def _generate(self, model: Any, latest: list[Message], write: Callable[[str], None]) -> "TextStream":
+        """One turn of the model's. `latest` are the user's message, and any calls and results since."""
+        ids, room = self._prompt(latest, getattr(model.config, "max_position_embeddings", None))
+        stops = self.form.stops if self.form else stop_token_ids(self.tokenizer)
+        temperature = self.decoding.temperature
         drawing = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
         config = GenerationConfig(
             max_new_tokens=room,
@@ -71,31 +100,30 @@ class Conversation:
             use_cache=True,
             **drawing,
         )
-        stream = TextStream(self.tokenizer, stops, write)
+        stream = TextStream(self.tokenizer, stops, write, self.form)
         prompt = torch.tensor([mark(model, ids, skill=self.skill)], device=model.device)
         with explained_memory(["start a new conversation with /clear", "load the weights with --load_in_4bit"]):
             model.generate(
                 input_ids=prompt, attention_mask=torch.ones_like(prompt), generation_config=config, streamer=stream
             )
-        if not (self.raw or self.translates):
-            self.turns += [{"role": "user", "content": text}, {"role": "assistant", "content": stream.text}]
-        return stream.finished
+        return stream
 
-    def _prompt(self, text: str, context: int | None) -> tuple[list[int], int]:
+    def _prompt(self, latest: list[Message], context: int | None) -> tuple[list[int], int]:
         """The prompt's ids and the room for the answer. The oldest exchanges go when the model's context is full."""
         wanted, forgotten = self.decoding.max_new_tokens, 0
+        starts = [*(place for place, turn in enumerate(self.turns) if turn["role"] == "user"), len(self.turns)]
         while True:
-            turns = [*self.opening, *self.turns[2 * forgotten :], {"role": "user", "content": text}]
-            ids = encode_prompt(self.tokenizer, text if self.raw else turns)
+            turns = [*self.opening, *self.turns[starts[forgotten] :], *latest]
+            ids = encode_prompt(self.tokenizer, latest[0]["content"] if self.raw else turns, list(self.tools.values()))
             room = context - len(ids) - self.added if context else wanted
-            if not context or room >= min(wanted, context // 4) or 2 * forgotten == len(self.turns):
+            if not context or room >= min(wanted, context // 4) or starts[forgotten] == len(self.turns):
                 break
             forgotten += 1
         if room < 1:
             raise MorphError(f"The message takes {len(ids):,} tokens, and the model has {context:,}. Shorten it.")
         if forgotten:
             logger.warning(f"The model's {context:,} positions are full. Earliest exchanges forgotten: {forgotten}.")
-            del self.turns[: 2 * forgotten]
+            del self.turns[: starts[forgotten]]
         return ids, min(wanted, room)
 
 
@@ -108,10 +136,14 @@ class TextStream:
     """A `streamer` for `generate`. Its pieces join to the completion that `eval` gives: stripped, with no stop token.
 
     Transformers' `TextStreamer` waits for whole words, and prints a stop token that is not a special one.
+    With a `form`, the text ends where a call begins.
     """
 
-    def __init__(self, tokenizer: Any, stops: list[int], write: Callable[[str], None]) -> None:
-        self.tokenizer, self.stops, self.write = tokenizer, stops, write
+    def __init__(
+        self, tokenizer: Any, stops: list[int], write: Callable[[str], None], form: CallFormat | None = None
+    ) -> None:
+        self.tokenizer, self.stops, self.write, self.form = tokenizer, stops, write, form
+        self.written: list[int] = []  # with the stop token
         self.ids: list[int] | None = None
         self.text, self.finished = "", False
 
@@ -120,15 +152,18 @@ class TextStream:
             self.ids = []
             return
         for token in tokens.flatten().tolist():
+            self.written.append(token)
             self.finished = token in self.stops
             self.ids += [] if self.finished else [token]
         # A character may have bytes still to come, and a space may turn out to be the last.
-        self._pass_on(self._decoded().rstrip("\ufffd").strip())
+        self._pass_on(self._decoded(whole=False).rstrip("\ufffd").strip())
 
     def end(self) -> None:
-        self._pass_on(self._decoded().strip())
+        self._pass_on(self._decoded(whole=True).strip())
 
-    def _decoded(self) -> str:
+    def _decoded(self, whole: bool) -> str:
+        if self.form:
+            return self.form.before_calls(self.ids or [], whole)
         return self.tokenizer.decode(self.ids or [], skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def _pass_on(self, text: str) -> None:

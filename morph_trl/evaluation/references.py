@@ -21,9 +21,12 @@ from morph_trl.evaluation.measures import VERIFIER, Row
 from morph_trl.evaluation.ranks import divide
 from morph_trl.evaluation.results import Evaluation
 from morph_trl.evaluation.running import generate_and_grade
+from morph_trl.evaluation.tool_loop import CALL_TOKENS, before_calls, runs_tools
 from morph_trl.log import logger
 from morph_trl.rewards.completions import text_of
 from morph_trl.tasks.base import Task
+from morph_trl.tools.toolbox import Toolbox
+from morph_trl.tools.trained import trained_tools
 
 MOST_NEW_TOKENS = 1024
 
@@ -33,7 +36,14 @@ class References(Task):
 
     name = "references"
 
-    def __init__(self, dataset: Any, tokenizer: Any, template: str | None = None, limit: int | None = None) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        tokenizer: Any,
+        template: str | None = None,
+        limit: int | None = None,
+        toolbox: Toolbox | None = None,
+    ) -> None:
         if dataset is None:
             raise MorphError("Evaluation needs a task, or held-out rows with answers.")
         rows = first_rows(dataset, limit)
@@ -48,13 +58,16 @@ class References(Task):
                 f"The model lacks the tokens of the template {template!r}. Give the one it was trained with."
             )
         wrap = wraps(good, tokenizer, template)
-        self.examples = [_example(row, wrap) for row in good]
-        self.questions = [_question(example) for example in self.examples]
+        self.toolbox = toolbox or Toolbox()
+        self.examples = self.toolbox.offer([_example(row, wrap) for row in good], trained_tools(tokenizer))
+        self.questions = [before_calls(_question(example), self.toolbox) for example in self.examples]
         labelled = ((_question(_example(row, wrap)), _verdict(row)) for row in rows if _verdict(row) is not None)
         self.labelled = [question | {"solved": right} for question, right in labelled if question]
         answers = [question["reference"] for question in self.questions if question]
         longest = max(map(len, tokenizer(answers)["input_ids"])) if answers else 0
         self.max_new_tokens = min(longest * 3 // 2 + 8, MOST_NEW_TOKENS)
+        if any(runs_tools(question, self.toolbox) for question in self.rows()):
+            self.max_new_tokens += CALL_TOKENS
 
     def rows(self, split: str = "test") -> Any:
         return [question for question in self.questions if question]
@@ -95,7 +108,11 @@ class References(Task):
         if asked and (unasked := len(self.examples) - len(asked)):
             logger.warning(f"{unasked:,} rows have no answer in text to compare with; they count only in the loss.")
         losses = self.losses(model, tokenizer) if loss else {}
-        rows = generate_and_grade(model, tokenizer, self, self.rows(), decoding, "Evaluating") if asked else []
+        rows = (
+            generate_and_grade(model, tokenizer, self, self.rows(), decoding, "Evaluating", self.toolbox)
+            if asked
+            else []
+        )
         for row in rows:
             row["prompt_id"] = asked[row["prompt_id"]]
             del row["metrics"]["reward"]

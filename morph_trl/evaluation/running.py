@@ -4,13 +4,15 @@ from dataclasses import asdict
 from os import PathLike
 from typing import Any
 
-from morph_trl.evaluation.completions import Decoding, complete, first_rows, with_template
+from morph_trl.evaluation.completions import Decoding, first_rows, with_template
 from morph_trl.evaluation.grading import grade, source_columns, summarise
 from morph_trl.evaluation.measures import VERIFIER, Row
 from morph_trl.evaluation.ranks import divide, divided_by_row
 from morph_trl.evaluation.results import Evaluation
+from morph_trl.evaluation.tool_loop import answers_to, with_tools
 from morph_trl.evaluation.translation import cut_sources
 from morph_trl.tasks.translation import Translation
+from morph_trl.tools.toolbox import MAX_TOOL_CALLS, Toolbox, Tools
 
 
 def evaluate(
@@ -26,10 +28,13 @@ def evaluate(
     batch_size: int = 64,
     seed: int = 0,
     verifier: str | PathLike[str] | None = None,
+    tools: Tools = None,
+    max_tool_calls: int = MAX_TOOL_CALLS,
 ) -> Evaluation:
     """Evaluate on `rows`, by default the task's test split. One sample is greedy; several use temperature 1.
 
     The model's own verifier, or that of the saved model `verifier`, scores each sample and picks a prompt's best.
+    `tools` are the functions that the model may call; by default the calculator, where a row offers it.
     """
     from morph_trl.evaluation.verifier import Judge, check_judge
 
@@ -41,7 +46,7 @@ def evaluate(
     settings, translates = asdict(decoding), isinstance(task, Translation)
     cut = cut_sources(tokenizer, chosen, task.max_source_tokens) if translates else {}
     shown = [cut.get(index, row) for index, row in enumerate(chosen)]
-    graded = generate_and_grade(model, tokenizer, task, shown, decoding, "Evaluating")
+    graded = generate_and_grade(model, tokenizer, task, shown, decoding, "Evaluating", Toolbox(tools, max_tool_calls))
     if judge := Judge.load(verifier, dtype=model.dtype) if verifier else Judge.of(model, tokenizer):
         settings["verifier"] = str(verifier or "the model's own")
         for row, probability in zip(graded, divide(judge, graded), strict=True):
@@ -55,11 +60,22 @@ def evaluate(
 
 @divided_by_row
 def generate_and_grade(
-    model: Any, tokenizer: Any, task: Any, rows: list[Row], decoding: Decoding, progress: str | None = None
+    model: Any,
+    tokenizer: Any,
+    task: Any,
+    rows: list[Row],
+    decoding: Decoding,
+    progress: str | None = None,
+    toolbox: Toolbox | None = None,
 ) -> list[Row]:
     """A graded row for each sample of each of `rows`. A row's own `completion` is kept as `gold`."""
-    completions, finished = complete(model, tokenizer, rows, decoding, progress)
+    toolbox = toolbox or Toolbox()
+    rows = with_tools(rows, tokenizer, task, toolbox)
+    answers = answers_to(model, tokenizer, rows, decoding, toolbox, progress, getattr(task, "grades_calls", False))
+    completions, finished = [answer.text for answer in answers], [answer.finished for answer in answers]
     ids = [index for index in range(len(rows)) for _ in range(decoding.samples)]
     graded = grade(task, [rows[index] for index in ids], completions, finished, votes=decoding.samples > 1)
+    for row, answer in zip(graded, answers, strict=True):
+        row |= answer.columns | {"metrics": row["metrics"] | answer.metrics}
     sources = [source_columns(row) for row in rows]
     return [{**sources[index], "prompt_id": index, **row} for index, row in zip(ids, graded, strict=True)]

@@ -9,6 +9,7 @@ from morph_trl.modeling.components.dataset import has_column
 from morph_trl.modeling.components.registry import COMPONENTS
 from morph_trl.modeling.loading import adapter_base
 from morph_trl.modeling.saved import saved_components
+from morph_trl.pipeline.components import names_tool_use
 from morph_trl.pipeline.options import Stage
 
 
@@ -16,7 +17,10 @@ def shows_attachments(stage: Stage) -> bool:
     """Whether the stage opens the files that its rows attach. With `--components none` they need not exist."""
     components = saved_components(stage.model.model_name_or_path, stage.model.model_revision) or stage.components
     reads = any(config.learns_from in ATTACHMENTS for config in components.values())
-    return reads or (stage.method == "sft" and not ("components" in stage.given and not stage.components))
+    return reads or (
+        stage.method == "sft"
+        and not ("components" in stage.given and not (stage.components or names_tool_use(stage.model.components)))
+    )
 
 
 def switch_on_by_columns(stage: Stage, rows: Any, inherited: dict[str, Any]) -> list[str]:

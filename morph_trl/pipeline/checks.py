@@ -34,6 +34,7 @@ from morph_trl.pipeline.policy import (
 from morph_trl.pipeline.rewards import judge_of
 from morph_trl.pipeline.spec import ROUTING, START, Pipeline, Step
 from morph_trl.pipeline.start import starting_model
+from morph_trl.tools.toolbox import MAX_TOOL_CALLS, Toolbox
 
 _NUMBERS = {"limit": int, "samples": int, "max_new_tokens": int, "batch_size": int, "seed": int}
 _TYPES: dict[str, Any] = _NUMBERS | {"temperature": int | float, "min_gap": int | float, "keep_unfinished": bool}
@@ -167,6 +168,7 @@ def _check_generating(step: Step, model: Expected, folder: Path) -> None:
         Miner(task, folder / "_unwritten.jsonl", model_id="", **options)
     else:
         first_rows(task.rows("test"), options.pop("limit", None))
+        Toolbox(options.pop("tools", None), options.pop("max_tool_calls", MAX_TOOL_CALLS))
         defaults: dict[str, Any] = {
             "samples": 1,
             "temperature": None,

@@ -13,6 +13,7 @@ from morph_trl.errors import MorphError
 from morph_trl.log import logger, warnings_only
 from morph_trl.modeling.components import MorphConfig, trainable_components
 from morph_trl.modeling.components.anatomy import host_of
+from morph_trl.modeling.components.config import TOOL_USE
 from morph_trl.modeling.components.dataset import add_held_out_skills, skills_in
 from morph_trl.modeling.components.registry import COMPONENTS
 from morph_trl.modeling.saved import check_skills
@@ -23,6 +24,11 @@ def read_components(value: Any) -> dict[str, Any]:
     """The option as configs by name. It lists names, `all`, and mappings from names to their settings."""
     settings = _settings(value, COMPONENTS)
     return MorphConfig(components={name: _numbers(options) for name, options in settings.items()}).components
+
+
+def names_tool_use(value: Any) -> bool:
+    """Whether the option has `tool_use` by name. `all` does not count: it leaves the rows as they are written."""
+    return TOOL_USE in _settings(value, everything=())
 
 
 def _settings(value: Any, everything: Iterable[str]) -> dict[Any, Any]:

@@ -25,6 +25,7 @@ from morph_trl.pipeline.attachments import shows_attachments, switch_on_by_colum
 from morph_trl.pipeline.components import choose_components
 from morph_trl.pipeline.options import Stage
 from morph_trl.pipeline.rewards import check_rewards
+from morph_trl.pipeline.tools import rollout_tools, with_tool_use
 from morph_trl.tasks import Task
 from morph_trl.trainers.components import check_conflicts
 from morph_trl.trainers.config import data_settings
@@ -42,6 +43,7 @@ class Inputs:
     holdout: Holdout | None = None  # how `eval_fraction` chose those rows
     task: Task | None = None
     rewards: list[str] = field(default_factory=list)
+    tools: list[Callable] = field(default_factory=list)  # GRPO's
     components: dict[str, Any] = field(default_factory=dict)  # those of the resulting adapter
     template: str = "none"  # the one that the rows are trained in
     report: str = ""  # the short form of `morph-trl inspect`
@@ -59,6 +61,8 @@ def gather_inputs(stage: Stage, tokenizer: Any, inherited: dict[str, Any], mined
     with PartialState().local_main_process_first():  # the others then find the caches filled
         rows, locate, notes = _read(stage, task, mined)
         inputs, places = _select(stage, rows, notes)
+        inputs.train = with_tool_use(stage, inputs.train, notes)
+        inputs.held_out = inputs.held_out and with_tool_use(stage, inputs.held_out, [])
         where = (lambda index: locate(int(places[index]))) if locate and places is not None else locate
         settings = data_settings(args, stage.data.skip_broken)
         notes += _settle_system(stage, inputs.train, tokenizer)
@@ -74,10 +78,11 @@ def gather_inputs(stage: Stage, tokenizer: Any, inherited: dict[str, Any], mined
         if inputs.held_out is not None:
             prepare(inputs.held_out, tokenizer, stage.method, settings)
     inputs.task, inputs.template, inputs.report = task, summary.template, "\n  ".join([summary.short(), *notes])
+    inputs.tools = rollout_tools(stage, inputs.train, tokenizer, inputs.template)
     if stage.method == "grpo":
         inputs.rewards = check_rewards(stage, next(iter(inputs.train)))
         if task is not None and "max_completion_length" not in stage.given:
-            args.max_completion_length = task.max_new_tokens
+            args.max_completion_length = task.max_new_tokens * (2 if inputs.tools else 1)  # results count too
         if not summary.sampled:
             check_prompt_count(summary.kept, args)
     return inputs

@@ -12,6 +12,7 @@ from morph_trl.errors import MorphError
 from morph_trl.log import logger
 from morph_trl.modeling.hardware import pick_device
 from morph_trl.modeling.saved import saved_components
+from morph_trl.pipeline.components import names_tool_use
 from morph_trl.pipeline.options import Stage, parse_stage, read_stage_recipe
 from morph_trl.pipeline.recipes import current_names
 
@@ -60,7 +61,7 @@ def morph_stage(argv: Sequence[str]) -> Stage:
     unset = {"dataset_name": "task" in chosen, "system_prompt": "chat_template_path" in chosen}
     stage = parse_stage("sft", {key: value for key, value in DEFAULTS.items() if not unset.get(key)} | settings, flags)
     inherited = saved_components(stage.model.model_name_or_path, stage.model.model_revision)
-    if inherited and not stage.components:
+    if inherited and not (stage.components or names_tool_use(stage.model.components)):
         raise MorphError("`--no-components` trains LoRA only, but `--base` is an adapter that has components.")
     _settle_sparsity(stage, sparsity)
     _settle_pruning(stage, inherited or stage.components, asked=not chosen.isdisjoint(("prune_every", "prune_keep")))

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from trl import ModelConfig, TrlParser
 
 from morph_trl.errors import MorphError, unknown
-from morph_trl.pipeline.components import read_components
+from morph_trl.pipeline.components import names_tool_use, read_components
 from morph_trl.pipeline.recipes import current_names, find_recipe, read_columns, read_mapping, read_recipe
 from morph_trl.tasks import Task, get_task
 from morph_trl.trainers.dpo import MorphDPOTrainer
@@ -49,12 +49,17 @@ class DataOptions:
     skip_broken: bool = _option(False, "Leave broken rows out and count them.")
     max_rows: int | None = _option(None, "Train on a seeded sample of this many rows.")
     eval_fraction: float | None = _option(None, "Hold out this share of the prompts, and evaluate on it in training.")
-    task: str | None = _option(None, "arithmetic, gsm8k, math, stories, translation, or module:name.")
+    task: str | None = _option(
+        None, "arithmetic, gsm8k, math, multiplication, stories, tool_calls, translation, or module:name."
+    )
     task_options: dict[str, Any] | str | None = _option(None, "The task's options: '{digits: 3}'.")
     reward_funcs: list[str] | None = _option(
         None, "GRPO's rewards: built-in names, `task`, `verifier`, or module:name."
     )
     verifier: str | None = _option(None, "The saved model that the reward `verifier` asks. Default: the starting one.")
+    tools: list[str] | None = _option(
+        None, "The functions that GRPO's rollouts may call: calculator, module:name, none."
+    )
     system_prompt: str | None = _option(None, "The system message of rows that have none. Saved in the template.")
     pretrain: bool = _option(False, "SFT: train on every token of the task's training text, with no template.")
 
@@ -162,7 +167,7 @@ def parse_stage(method: str, settings: dict[str, Any], flags: Sequence[str] = ()
         values = {"save_strategy": values["eval_strategy"], "save_steps": values.get("eval_steps", 500)} | values
     if str(values.get("resume_from_checkpoint")).lower() in ("true", "false"):
         values["resume_from_checkpoint"] = str(values["resume_from_checkpoint"]).lower() == "true" or None
-    if read_components(values.get("components")):
+    if read_components(values.get("components")) or names_tool_use(values.get("components")):
         values.setdefault("use_peft", True)
     values["task_options"] = read_mapping("task_options", values.get("task_options"))
     values["architecture_config"] = read_mapping("architecture_config", values.get("architecture_config"))

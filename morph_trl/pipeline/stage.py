@@ -1,18 +1,16 @@
 """One training stage, from its settings to a saved model and its report."""
 
 import os
-import platform
+import shutil
 import time
+from collections.abc import Callable
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import PartialState
 from transformers import PrinterCallback, ProgressCallback
 
-from morph_trl.errors import MorphError
 from morph_trl.evaluation import EvaluationCallback
 from morph_trl.evaluation.results import with_interval
 from morph_trl.evaluation.verifier import check_judge
@@ -27,12 +25,14 @@ from morph_trl.modeling.loading import (
     load_tokenizer,
     saved_record,
 )
-from morph_trl.modeling.record import RECORD, write_record
+from morph_trl.modeling.record import RECORD, versions, write_record
 from morph_trl.modeling.saved import saved_components
+from morph_trl.pipeline.claim import Claim, check_place
 from morph_trl.pipeline.components import announced_skills, say_what_is_inherited
 from morph_trl.pipeline.inputs import Inputs, gather_inputs
 from morph_trl.pipeline.muon import Muon
 from morph_trl.pipeline.options import TRAINERS, Stage
+from morph_trl.pipeline.origin import DATA, asked_settings, digests_of, resolved_settings
 from morph_trl.pipeline.policy import (
     base_config,
     check_adapter,
@@ -45,68 +45,51 @@ from morph_trl.pipeline.progress import Progress
 from morph_trl.pipeline.report import StageRecord, write_report
 from morph_trl.pipeline.rewards import judge_of, load_rewards
 from morph_trl.pipeline.start import starting_model
+from morph_trl.trainers.resuming.disk import explained_disk
+from morph_trl.trainers.resuming.folder import DRAFTS, in_step, locked, move_in
+from morph_trl.trainers.resuming.identity import shown_settings
+from morph_trl.trainers.resuming.signals import stop_signals
+from morph_trl.trainers.resuming.store import STATE
 
-LIBRARIES = ("morph-trl", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "bitsandbytes")
 _VERIFIER_METRICS = ("verifier_auc", "best_of_n", "one_sample")
+_OPENED_BY = ("config.json", "adapter_config.json", RECORD)
 
-
-def versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES}
-
-
-def shown_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Settings as they may be stored and published."""
-    return {key: value for key, value in settings.items() if key not in ("hub_token", "env")}
+# Is told a stage's origin once its data is read, and answers with its record if there is nothing left to train.
+Begin = Callable[[dict[str, Any]], StageRecord | None]
 
 
 def train_alone(stage: Stage) -> None:
     """`morph-trl sft|dpo|grpo|morph`: one stage, in a folder of its own, with its own report."""
     use_all_cores()
-    folder = Path(stage.args.output_dir)
-    stage.args.resume_from_checkpoint = _check_folder(folder, stage.args.resume_from_checkpoint)
-    PartialState().wait_for_everyone()  # no process writes before all have looked
-    record = train(stage)
-    if stage.args.should_save:
-        for flag in write_report(folder / "report.html", f"morph-trl {stage.method}", [record], {}, versions()):
+    args, folder = stage.args, Path(stage.args.output_dir)
+    claim, writes = Claim(folder, args.resume_from_checkpoint), args.should_save
+    check_place(folder)
+    with stop_signals(exits=True), explained_disk(folder), locked(folder, writes):
+        args.resume_from_checkpoint = in_step(lambda: claim.look(asked_settings(stage)), writes)
+        record = train(stage, begin=lambda origin: in_step(lambda: claim.begin(origin), writes))
+        in_step(lambda: _close(stage, claim, record), writes)
+
+
+def _close(stage: Stage, claim: Claim, record: StageRecord) -> None:
+    report = claim.folder / "report.html"
+    with explained_disk(claim.folder):
+        claim.finish(record)
+        for flag in write_report(report, f"morph-trl {stage.method}", [record], {}, versions()):
             logger.warning(flag)
-        logger.info(f"Saved to {folder}. The report is {folder / 'report.html'}.")
+    logger.info(f"Saved to {claim.folder}. The report is {report}.")
 
 
-def last_checkpoint(folder: Path) -> str | None:
-    """The newest whole checkpoint. The trainer's state is written last, so one without it was cut short."""
-    whole = {
-        int(step): file.parent
-        for file in folder.glob("checkpoint-*/trainer_state.json")
-        if (step := file.parent.name.partition("-")[2]).isdecimal()
-    }
-    return str(whole[max(whole)]) if whole else None
-
-
-def _check_folder(folder: Path, resume: Any) -> str | None:
-    """Refuse a folder that holds anything but the run to resume. Returns the checkpoint to resume from."""
-    if any(path.exists() and not path.is_dir() for path in (folder, *folder.parents)):
-        raise MorphError(f"`output_dir` {folder} is a file, or lies under one.")
-    checkpoint = resume if isinstance(resume, str) else last_checkpoint(folder)
-    if resume and not (checkpoint and Path(checkpoint, "trainer_state.json").is_file()):
-        raise MorphError(f"There is no checkpoint to resume from in {resume if isinstance(resume, str) else folder}.")
-    own = resume and Path(str(checkpoint)).resolve().parent == folder.resolve()
-    if folder.is_dir() and any(folder.iterdir()) and not own:
-        what = "another run" if checkpoint or (folder / RECORD).exists() else "other files"
-        resumable = ", or continue it with `--resume_from_checkpoint true`" if checkpoint and not resume else ""
-        raise MorphError(
-            f"{folder} already holds {what}. Nothing was changed. Choose another `--output_dir`{resumable}."
-        )
-    return checkpoint if resume else None
-
-
-def train(stage: Stage, mined: str | None = None) -> StageRecord:
+def train(stage: Stage, mined: str | None = None, begin: Begin = lambda origin: None) -> StageRecord:
     """Check the inputs, train, and save to the stage's `output_dir`."""
-    start = time.perf_counter()
+    start, asked = time.perf_counter(), asked_settings(stage)
     with starting_model(stage) as sizes:
-        return _train(stage, mined, sizes, start)
+        inputs, tokenizer, pruning = _checked_inputs(stage, mined)
+        origin = {"settings": asked, "digests": in_step(lambda: digests_of(stage, inputs), stage.args.should_save)}
+        return begin(origin) or _train(stage, inputs, tokenizer, pruning, origin, sizes, start)
 
 
-def _train(stage: Stage, mined: str | None, sizes: dict[str, int], start: float) -> StageRecord:
+def _checked_inputs(stage: Stage, mined: str | None) -> tuple[Inputs, Any, Any]:
+    """The inputs, the tokenizer, and the pruning callback if there is one. Loads no weights."""
     args, source = stage.args, stage.model.model_name_or_path
     revision = stage.model.model_revision
     tokenizer = load_tokenizer(source, trust_remote_code=args.trust_remote_code, revision=revision)
@@ -122,21 +105,36 @@ def _train(stage: Stage, mined: str | None, sizes: dict[str, int], start: float)
     logger.info(inputs.report)
     if inherited:
         say_what_is_inherited(stage.components, inherited)
+    return inputs, tokenizer, pruning
 
+
+def _train(
+    stage: Stage,
+    inputs: Inputs,
+    tokenizer: Any,
+    pruning: Any,
+    origin: dict[str, Any],
+    sizes: dict[str, int],
+    start: float,
+) -> StageRecord:
+    args = stage.args
     if args.hub_token:  # the trainer would save it with its arguments, and upload that file
         os.environ["HF_TOKEN"], args.hub_token = args.hub_token, None
     trainer = _build(stage, inputs, tokenizer)
+    trainer._origin = origin
     if pruning:
         trainer.add_callback(pruning)
     evaluation = _evaluation(trainer, stage, inputs)
     metrics = trainer.train(resume_from_checkpoint=args.resume_from_checkpoint).metrics
-    if trainer.state.best_model_checkpoint and args.load_best_model_at_end:
+    if keeps_best := trainer.state.best_model_checkpoint and args.load_best_model_at_end:
         best = f"{args.metric_for_best_model} {trainer.state.best_metric:.4g}"
         logger.info(f"Keeping the best checkpoint, {Path(trainer.state.best_model_checkpoint).name}: {best}.")
-        if evaluation:
-            trainer.evaluate()  # so that the report shows the model that is kept
+    if evaluation and (keeps_best or args.resume_from_checkpoint and evaluation.last is None):
+        trainer.evaluate()  # so that the report shows the model that is kept
     facts = sizes | {"steps": trainer.state.global_step, "seconds": round(time.perf_counter() - start, 1)}
     facts |= {name: round(metrics[name], 4) for name in ("train_loss", "tokens", "tokens_per_second", "peak_memory_gb")}
+    if args.resume_from_checkpoint:  # time and tokens are counted from there
+        facts["resumed_at_step"] = trainer._initial_global_step
     last = evaluation.last if evaluation else None
     if last and (found := [name for name in _VERIFIER_METRICS if name in last.metrics]):
         shown = ", ".join(f"{name} {with_interval(last.metrics[name])}" for name in found)
@@ -159,6 +157,7 @@ def _build(stage: Stage, inputs: Inputs, tokenizer: Any) -> Any:
         callbacks=[Progress(stage.method.upper(), bar=not stage.args.disable_tqdm)],
         _reported={"skip_broken": stage.data.skip_broken},
         **{"reward_funcs": rewards} if rewards else {},
+        **{"tools": inputs.tools} if inputs.tools else {},
     )
     if hasattr(trainer.model, "peft_config") and not inputs.components:  # the trainer lists them by component
         logger.info(f"Trainable parameters: lora {parameter_counts(trainer.model)['lora']:,}")
@@ -198,10 +197,13 @@ def _save(trainer: Any, stage: Stage, inputs: Inputs, facts: dict[str, Any]) -> 
     if "ref" in getattr(model, "peft_config", {}):
         model.delete_adapter("ref")  # TRL's frozen copy of the starting adapter
     quantization = getattr(model.config, "quantization_config", None)
-    if stage.args.should_save:
-        new = stage.model.architecture is not None
+    args, new = stage.args, stage.model.architecture is not None
+    folder = Path(args.output_dir)
+    draft = folder / DRAFTS / "model"
+
+    def record() -> dict[str, Any]:
         skills_before = saved_record(source).get("announced_skills", ())
-        record = {
+        return {
             "method": stage.method,
             "started_from": None if new else source,
             "base_model": None if new else base_of(source) or model.config.name_or_path,
@@ -212,9 +214,22 @@ def _save(trainer: Any, stage: Stage, inputs: Inputs, facts: dict[str, Any]) -> 
             "announced_skills": sorted({*announced_skills(inputs.train), *skills_before}),
             "holdout": inputs.holdout and asdict(inputs.holdout),
             "settings": shown_settings(stage.given),
+            "resolved_settings": resolved_settings(stage),
+            "data_fingerprint": trainer._origin["digests"][DATA],
             "results": facts,
-            "versions": versions(),
         }
-        write_record(Path(stage.args.output_dir), record)
-    trainer.save_state()
-    trainer.save_model()  # which pushes the folder, under `push_to_hub`
+
+    def write() -> None:
+        with explained_disk(folder):
+            if args.should_save and (folder / "README.md").is_file():  # TRL's card, to which PEFT adds
+                draft.mkdir(parents=True, exist_ok=True)
+                shutil.copy(folder / "README.md", draft)
+            trainer.save_model(str(draft), _internal_call=True)
+            if args.should_save:
+                trainer.state.save_to_json(str(draft / STATE))
+                write_record(draft, record())
+                move_in(draft, folder, last=_OPENED_BY)
+
+    in_step(write)
+    if args.push_to_hub:
+        trainer.push_to_hub(commit_message="Model save", revision=args.hub_revision)

@@ -11,7 +11,9 @@ TASKS = {
     "arithmetic": "morph_trl.tasks.arithmetic:Arithmetic",
     "gsm8k": "morph_trl.tasks.gsm8k:GSM8K",
     "math": "morph_trl.tasks.math:Math",
+    "multiplication": "morph_trl.tasks.multiplication:Multiplication",
     "stories": "morph_trl.tasks.stories:Stories",
+    "tool_calls": "morph_trl.tasks.tool_calls:ToolCalls",
     "translation": "morph_trl.tasks.translation:Translation",
 }
 

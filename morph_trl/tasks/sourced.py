@@ -75,6 +75,7 @@ class SourcedTask(Task):
         rows = self._split(split)
         pairs = [
             {"prompt": row["prompt"], "chosen": row["completion"], "rejected": row["rejected"]}
+            | ({"tools": row["tools"]} if "tools" in row else {})
             for row in rows
             if row.get("rejected")
         ]

@@ -17,6 +17,7 @@ from morph_trl.modeling.hardware import explained_memory, peak_memory
 from morph_trl.modeling.launch import check_launch, describe_launch
 from morph_trl.modeling.loading import grow_vocabulary, keep_4bit_trainable, stop_at_end_of_turn
 from morph_trl.modeling.new_tokens import expose_head_bias
+from morph_trl.tools.trained import offered_tools, remember_tools
 from morph_trl.trainers.checkpoints import WholeCheckpoints
 from morph_trl.trainers.components import ComponentTraining
 from morph_trl.trainers.config import data_settings, token_budget
@@ -52,6 +53,8 @@ class MorphTrainer(ComponentTraining, WholeCheckpoints, Publishing):
         self._choose_components(given, text_only)
         # TRL opens a named model, and the reference of any model, without the expert masks saved beside it.
         self._opened_by_trl = {"model": isinstance(given["model"], str), "ref_model": given.get("ref_model") is None}
+        if text_only and given.get("train_dataset") is not None:
+            remember_tools(given["processing_class"], offered_tools(given["train_dataset"]))
         self._adjust(given)
         self._exact = ExactComponents()
         with explained_memory(STARTING_ADVICE), self._exact.watching(given["model"]):

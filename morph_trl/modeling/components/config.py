@@ -12,6 +12,7 @@ from morph_trl.modeling.components.registry import COMPONENTS
 from morph_trl.modeling.components.tuner import MorphType, register
 
 FORMAT_VERSION = 1
+TOOL_USE = "tool_use"  # a component by name only: it has no weights, so an adapter does not list it
 
 
 @dataclass
@@ -44,9 +45,15 @@ class MorphConfig(LoraConfig):
 def component_configs(components: Any) -> dict[str, Any]:
     """What `MorphConfig` takes as `components`, by name and in the registry's order."""
     if isinstance(components, Mapping):
-        configs = [_config(name, options) for name, options in components.items()]
+        if components.get(TOOL_USE):
+            raise MorphError("The component tool_use has no options.")
+        configs = [_config(name, options) for name, options in components.items() if name != TOOL_USE]
     elif isinstance(components, list | tuple | set):
-        configs = [item if isinstance(item, ComponentConfig) else _config(item, None) for item in components]
+        configs = [
+            item if isinstance(item, ComponentConfig) else _config(item, None)
+            for item in components
+            if item != TOOL_USE
+        ]
     else:
         raise MorphError(f"`components` must be a list such as ['mod', 'memory'], not {components!r}.")
     names = [config.name for config in configs]
@@ -57,7 +64,7 @@ def component_configs(components: Any) -> dict[str, Any]:
 
 def _config(name: Any, options: Any) -> ComponentConfig:
     if not isinstance(name, str) or name not in COMPONENTS:
-        raise unknown("component", str(name), COMPONENTS)
+        raise unknown("component", str(name), [*COMPONENTS, TOOL_USE])
     config_class = COMPONENTS[name].config_class
     if isinstance(options, config_class):
         return options
