@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.probes.protocol import Arm, Base, Probe
 from benchmarks.probes.rows import Row, Splits, predictions, targets
 from benchmarks.probes.symbols import ASK, BOS, DIGITS, STOP, WORDS
-from morph_trl.modeling.components import component_names, token_statistics
+from morph_trl.modeling.components import component_names, token_statistics, using_iterations
 from morph_trl.modeling.components.marks import IGNORED
 
 CHAINS, HOPS, QUESTIONS = 3, 3, 6
@@ -49,6 +49,14 @@ def accuracies(model: Any, rows: list[Row]) -> dict[str, float]:
     return _by_hops("accuracy", predictions(model, rows)[1], rows)
 
 
+def accuracies_by_iterations(model: Any, rows: list[Row]) -> dict[str, float]:
+    found = accuracies(model, rows)
+    for count in range(1, HOPS + 1) if "reasoner" in component_names(model) else ():
+        with using_iterations(model, count):
+            found[f"accuracy, stopped after {count}"] = accuracies(model, rows)["accuracy"]
+    return found
+
+
 def accuracies_and_iterations(model: Any, rows: list[Row]) -> dict[str, float]:
     if "reasoner" not in component_names(model):
         return accuracies(model, rows)
@@ -65,10 +73,13 @@ REASONER = Probe(
     "words",
     {"reasoner": _REASONER},
     data,
-    accuracies,
+    accuracies_by_iterations,
     steps=400,
     batch=12,
-    others={"trained with one iteration": Arm({"reasoner": _REASONER | {"iterations": 1}})},
+    others={
+        "trained with one iteration": Arm({"reasoner": _REASONER | {"iterations": 1}}),
+        "with no ramp": Arm({"reasoner": _REASONER | {"ramp": 0}}),
+    },
 )
 DEPTH_MODULE = Probe(
     "depth_module",

@@ -9,7 +9,6 @@ import torch
 from accelerate.utils import gather_object
 from datasets import Dataset
 from torch import Tensor
-from transformers import TrainerCallback
 
 from morph_trl.errors import MorphError
 from morph_trl.log import logger
@@ -19,6 +18,7 @@ from morph_trl.modeling.components.dataset import add_held_out_skills
 from morph_trl.modeling.components.marks import IGNORED
 from morph_trl.modeling.components.wiring import ignore_marks
 from morph_trl.modeling.launch import check_shardable
+from morph_trl.trainers.component_steps import AroundStep
 from morph_trl.trainers.config import data_settings
 from morph_trl.trainers.opening import model_config
 
@@ -62,8 +62,8 @@ class ComponentTraining:
             ignore_marks(reference) if sidecar_of(reference) is None else read_vocabulary(
                 reference, self.processing_class
             )
-        if active_components(self.model):
-            self.add_callback(_AfterStep(self.accelerator))
+        if active := active_components(self.model):
+            self.add_callback(AroundStep(active, self.accelerator))
             counts = ", ".join(f"{name} {count:,}" for name, count in parameter_counts(self.model).items())
             logger.info(f"Trainable parameters: {counts}")
 
@@ -144,15 +144,6 @@ def _per_log_prob(trainer: Any, inputs: dict[str, Tensor], tokens: Any) -> float
     return -(trainer.accelerator.num_processes if trainer.args.average_tokens_across_devices else 1) / max(
         int(tokens), 1
     )
-
-
-class _AfterStep(TrainerCallback):
-    def __init__(self, accelerator: Any) -> None:
-        self.accelerator = accelerator
-
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
-        for part in active.parts.values() if (active := active_components(model)) else ():
-            part.after_step(self.accelerator.reduce)
 
 
 def check_conflicts(given: dict[str, Any], configs: dict[str, Any], text_only: bool) -> None:

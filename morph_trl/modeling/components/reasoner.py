@@ -24,10 +24,17 @@ class ReasonerConfig(ComponentConfig):
     width: int = 64
     heads: int = 2
     layer: int | None = None  # by default two thirds of the way up
+    ramp: float = 0.6  # the share of its first training over which the iterations grow from one
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require(self.width % self.heads == 0, "width", f"a multiple of `heads`, {self.heads}")
+        self.require(self.ramp <= 1, "ramp", "a share from 0 to 1")
+
+    def iterations_at(self, step: int, steps: int) -> int:
+        """Untrained, each further iteration garbles the one before it, so they are learned one after another."""
+        grown = int((self.iterations - 1) * step / (self.ramp * max(steps - 1, 1))) if self.ramp else self.iterations
+        return min(1 + grown, self.iterations)
 
 
 class Reasoner(Component):
@@ -45,6 +52,10 @@ class Reasoner(Component):
         self.distances = nn.Parameter(3 * distances / _GAIN)
         self.keep = Dense(2 * width, width).zeroed()
         self.mlp = nn.Sequential(Dense(width, 2 * width), nn.SiLU(), Dense(2 * width, width).zeroed())
+
+    @property
+    def is_untrained(self) -> bool:
+        return not self.leave.weight.any()
 
     def write(self, layer: int, unit: Tensor, state: Pass) -> Tensor:
         shape, dtype = unit.shape[:2], unit.dtype
