@@ -1,0 +1,1 @@
+"""Latent reasoning: a few continuous steps between a prompt and its answer."""

@@ -1,0 +1,81 @@
+"""Keys and values that gradients flow through, also under activation checkpointing.
+
+Transformers' caches are changed in place, and a checkpointed layer runs again after later passes have changed them.
+Here each pass reads the pass before it and writes only to itself, so running it again gives the same result.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+
+@dataclass
+class Context:
+    """What the model has read so far. `read` returns a longer context, and leaves this one as it is."""
+
+    lm: Any
+    real: Tensor  # [rows, columns]: which columns are not padding
+    layers: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # each [rows, heads, columns, head size]
+    hidden: Tensor = torch.empty(0)  # [rows, columns of the last pass, hidden]
+    routing: list[tuple[Tensor, Any]] | None = None  # if a list: gets each pass's mask and router logits
+
+    @classmethod
+    def empty(cls, lm: Any, rows: int, routing: list[tuple[Tensor, Any]] | None = None) -> "Context":
+        return cls(lm, torch.zeros(rows, 0, dtype=torch.bool, device=lm.device), routing=routing)
+
+    def read(self, embeddings: Tensor, real: Tensor | None = None) -> "Context":
+        """Run the backbone on `embeddings` [rows, columns, hidden]. Padding may open a row or end it."""
+        real = self.real.new_ones(embeddings.shape[:2]) if real is None else real
+        layout = Pass(self.layers, torch.cat([self.real, real], dim=1), real.shape[1])
+        output = self.lm.base_model(
+            inputs_embeds=embeddings,
+            position_ids=(layout.real.cumsum(1) - 1).clamp(min=0)[:, -real.shape[1] :],
+            # Transformers passes a 4D mask through untouched, so this empty one keeps it from building its own.
+            attention_mask=torch.empty(0, 0, 0, 0, device=real.device),
+            use_cache=False,
+            layout=layout,
+            **{} if self.routing is None else {"output_router_logits": True},
+        )
+        if self.routing is not None:
+            self.routing.append((real, output.router_logits))
+        return Context(self.lm, layout.real, layout.layers, output.last_hidden_state, self.routing)
+
+    def read_tokens(self, ids: Tensor, real: Tensor | None = None) -> "Context":
+        return self.read(self.lm.get_input_embeddings()(ids), real)
+
+    def select(self, rows: Tensor) -> "Context":
+        layers = {layer: (key[rows], value[rows]) for layer, (key, value) in self.layers.items()}
+        return Context(self.lm, self.real[rows], layers, self.hidden[rows])
+
+
+class Pass:
+    """The layout of one pass, whose queries are the last of the columns."""
+
+    def __init__(self, before: dict[int, tuple[Tensor, Tensor]], real: Tensor, queries: int) -> None:
+        self.before, self.real, self.queries = before, real, queries
+        self.layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float, window: int | None
+    ) -> Tensor:
+        # Rotary embeddings may have promoted the queries and keys to fp32 under autocast.
+        query, key = query.to(value.dtype), key.to(value.dtype)
+        if layer in self.before:
+            key, value = (torch.cat(pair, dim=2) for pair in zip(self.before[layer], (key, value), strict=True))
+        self.layers.setdefault(layer, (key, value))  # later passes hold those of the first run
+        rows, heads, queries, size = query.shape
+        # The heads that share a key act as its queries, so that no key is copied.
+        mask = self._visible(window).repeat(1, 1, heads // key.shape[1], 1)
+        query = query.reshape(rows, key.shape[1], -1, size)
+        output = scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
+        return output.reshape(rows, heads, queries, size).transpose(1, 2)
+
+    def _visible(self, window: int | None) -> Tensor:
+        """[rows, 1, queries, columns]. Padding sees itself, because a softmax over nothing is not a number."""
+        columns = torch.arange(self.real.shape[1], device=self.real.device)
+        back = columns[-self.queries :, None] - columns
+        reached = (back >= 0) if window is None else (back >= 0) & (back < window)
+        return (reached & self.real[:, None, None]) | (back == 0)
