@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ class ComponentConfig:
     """Counts are at least 1. Layers, which count from 0, and weights are at least 0."""
 
     name: ClassVar[str]
-    learns_from: ClassVar[str | None] = None  # what the data must have: "skills", "verdicts" or "prompts"
+    learns_from: ClassVar[str | None] = None  # what the data must have: "skills", "verdicts", "prompts" or a column
     serves: ClassVar[tuple[str, ...]] = ()  # it is of no use without one of these components
 
     def __post_init__(self) -> None:
@@ -34,6 +34,8 @@ class ComponentConfig:
                 self.require(type(value) is int and value >= 1, option.name, "a whole number from 1")
             elif option.type is float:
                 self.require(type(value) in (int, float) and 0 <= value < math.inf, option.name, "a number from 0")
+            elif option.type is str:
+                self.require(type(value) is str and bool(value.strip()), option.name, "a name")
             elif option.name == "layer":
                 self.require(type(value) is int, option.name, "a layer's index")
             else:
@@ -41,6 +43,10 @@ class ComponentConfig:
                 valid = isinstance(value, tuple) and all(type(item) is kind for item in value)
                 valid = valid and len(set(value)) == len(value) and bool(value or option.default == ())
                 self.require(valid, option.name, f"a list of distinct {what}")
+
+    def fitted(self, rows: Sequence[dict[str, Any]]) -> Self:
+        """With the options filled in that a new adapter takes from `rows`, the first that it trains on."""
+        return self
 
     def require(self, holds: bool, option: str, what: str) -> None:
         if not holds:
@@ -101,6 +107,7 @@ class Component(nn.Module):
     """A hook sees one token at a time, and reaches earlier ones only through `Pass.layout`."""
 
     config_class: ClassVar[type[ComponentConfig]]
+    embeds: ClassVar[bool] = False  # whether `embed` is called
     stream_layers: tuple[int, ...] = ()  # where `write` is called
     mlp_layers: tuple[int, ...] = ()  # where `beside_mlp` is called
 
@@ -111,6 +118,10 @@ class Component(nn.Module):
     def annotate(self, cells: np.ndarray, before: int | None) -> np.ndarray:
         """Fill in or add to one example's `cells`. `before` is the cell that they follow, if they continue a row."""
         return cells
+
+    def embed(self, embedded: Tensor, unit: Tensor, state: Pass) -> Tensor:
+        """The tokens' embeddings, with those of the component's own positions replaced. `unit` is a token's RMS."""
+        raise NotImplementedError
 
     def write(self, layer: int, unit: Tensor, state: Pass) -> Tensor:
         """What to add to the stream before `layer`. `unit` is the stream, and both are in units of its RMS."""

@@ -5,10 +5,15 @@ their common prefixes. As part of the id they survive the first, and keep the se
 
 A *marked id* has the first four fields and fits 31 bits. A *cell* is one position of the backbone: a marked id with the
 fields that components derive from the tokens before it. Neither is ever saved with a model.
+
+A position of an image or a video has bit 62 set, and its file's key in place of `TOKEN` and `CODE`; see
+`data.media_ids`. To whatever cannot see the file, it is token 0.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+from morph_trl.data.media_ids import MEDIA, MEDIA_BITS
 
 IGNORED = -100
 
@@ -57,6 +62,15 @@ def last_answer(labels: Sequence[int]) -> range:
     return range(next((i + 1 for i in reversed(range(stop)) if labels[i] == IGNORED), 0), stop)
 
 
+def without_media(cells: Any) -> Any:
+    """Cells, as an integer, an array or a tensor, with token 0 and no code state in place of each file's key."""
+    return cells - (cells & MEDIA_BITS) * (cells >= MEDIA)
+
+
+def is_marked(ids: Sequence[int]) -> bool:
+    return any(without_media(token) > TOKEN.largest for token in ids)
+
+
 def bare(ids: Any) -> Any:
     """A tensor of ids or labels without its marks."""
-    return ids.where(ids < 0, TOKEN.get(ids))
+    return ids.where(ids < 0, TOKEN.get(without_media(ids.long())).to(ids.dtype))

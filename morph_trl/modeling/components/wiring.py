@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from morph_trl.data.media_ids import MEDIA
 from morph_trl.modeling.components.anatomy import layer_parts, output_size
 from morph_trl.modeling.components.base import Pass, Readings, rms
-from morph_trl.modeling.components.marks import PROMPT_END, TOKEN, bare
+from morph_trl.modeling.components.marks import PROMPT_END, bare
 from morph_trl.modeling.components.padded import PaddedBatch
 from morph_trl.modeling.layouts import Layout, accept_layouts
 
@@ -101,12 +102,24 @@ class Wiring:
 
     def _run(self, call: Call, state: Pass, options: dict[str, Any]) -> Any:
         try:
-            output = call(input_ids=TOKEN.get(state.cells), components=state, **options)
+            output = call(**self._inputs(state), components=state, **options)
             for part in state.parts.values():
                 part.read(output[0], state)
             return output
         finally:
             state.readings = None  # a recomputed layer must not record again
+
+    def _inputs(self, state: Pass) -> dict[str, Tensor]:
+        tokens, embedding = bare(state.cells), [part for part in state.parts.values() if part.embeds]
+        if not embedding or not (state.cells >= MEDIA).any():
+            return {"input_ids": tokens}
+        table, size = self.lm.get_input_embeddings(), self.lm.config.vocab_size
+        with torch.no_grad():  # through the module, which may scale its weights
+            unit = rms(table(torch.arange(0, size, max(1, size // 256), device=tokens.device)[None])).mean()
+        embedded = table(tokens)
+        for part in embedding:
+            embedded = part.embed(embedded, unit, state)
+        return {"inputs_embeds": embedded}
 
     def _layer(self, call: Call, index: int, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         state: Pass | None = kwargs.get("components")

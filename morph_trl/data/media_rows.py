@@ -1,0 +1,82 @@
+"""Rows with images and videos, as people write them, in one form: lists of paths, and placeholders in the text."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from datasets import Image, List, Video
+
+from morph_trl.data.attachments import as_list
+from morph_trl.data.json_rows import parse_json
+from morph_trl.data.media_files import as_path, content_digest
+from morph_trl.data.media_ids import MEDIA_COLUMNS, placeholder
+from morph_trl.data.names import CONVERSATIONS
+from morph_trl.data.problems import BrokenRow
+
+Row = dict[str, Any]
+_PART = re.compile(r"(?:input_)?(image|video)(?:_url)?")
+_PART_AS_JSON = re.compile(r'\s*\[\s*\{.*"type"\s*:\s*"(?:input_)?(?:image|video)', re.DOTALL)
+
+
+def with_paths(row: Row) -> Row:
+    """`row` with each media cell as a list of paths, and each part such as `{"type": "image"}` as its placeholder.
+
+    A part that names its own file fills the column.
+    """
+    cells = {column: as_list(row[column], column) for column in MEDIA_COLUMNS if column in row}
+    named: dict[str, list[Any]] = {column: [] for column in MEDIA_COLUMNS}
+
+    def as_text(part: Any) -> Any:
+        if not (kind := isinstance(part, dict) and _PART.fullmatch(str(part.get("type")))):
+            return part
+        column, source = f"{kind[1]}s", _source(part, kind[1])
+        named[column] += [source] if source else []
+        return {"type": "text", "text": placeholder(column)} if source or cells.get(column) else part
+
+    def converted(turn: Any) -> Any:
+        has_parts = isinstance(turn, dict) and isinstance(turn.get("content"), list)
+        return turn | {"content": [as_text(part) for part in turn["content"]]} if has_parts else turn
+
+    row = dict(row)
+    for name in ("prompt", *CONVERSATIONS):
+        if isinstance(turns := row.get(name), str) and _PART_AS_JSON.match(turns):
+            with suppress(BrokenRow):  # then it is text, or is reported where turns are read
+                turns = parse_json(turns)
+        if isinstance(turns, list):
+            row[name] = [converted(turn) for turn in turns]
+    for column, sources in named.items():
+        if sources and cells.get(column) not in (None, sources):
+            raise BrokenRow(f"`{column}` and the parts of the messages name different files; name them in one place")
+        if sources or column in cells:
+            row[column] = [as_path(item) for item in sources or cells[column] or ()] or None
+    return row
+
+
+def _source(part: dict[str, Any], kind: str) -> Any:
+    """Under the keys that Transformers, Qwen and OpenAI use."""
+    source = next((part[key] for key in (kind, "path", "url", f"{kind}_url") if part.get(key)), None)
+    return source.get("url", source) if isinstance(source, dict) else source
+
+
+def has_media(row: Row) -> bool:
+    return any(row.get(column) for column in MEDIA_COLUMNS)
+
+
+def media_digests(row: Row) -> list[str]:
+    """What tells rows with the same words apart, wherever their files lie. One that cannot be read adds nothing."""
+    digests: list[str] = []
+    for column in MEDIA_COLUMNS:
+        with suppress(BrokenRow):
+            paths = map(as_path, as_list(row.get(column), column) or ())
+            digests += [content_digest(column, path) for path in paths if isinstance(path, str)]
+    return digests
+
+
+def undecoded(dataset: Any) -> Any:
+    """`datasets` decodes images and videos as it reads rows, and its error for a damaged one names no row."""
+    for column, feature in (dataset.features or {}).items():
+        inner = getattr(feature, "feature", feature)
+        if isinstance(inner, Image | Video) and inner.decode:
+            plain = type(inner)(decode=False)
+            dataset = dataset.cast_column(column, plain if inner is feature else List(plain))
+    return dataset

@@ -1,0 +1,100 @@
+"""Showing a model its rows' images and videos."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from morph_trl.data.attachments import IMAGES, VIDEOS
+from morph_trl.data.media_files import media_files
+from morph_trl.data.media_ids import MEDIA_COLUMNS
+from morph_trl.data.media_rows import Row
+from morph_trl.data.placeholders import Placement, with_markers
+from morph_trl.data.templates import encode_prompt
+from morph_trl.errors import MorphError
+from morph_trl.log import logger
+from morph_trl.modeling.components.active import active_components
+from morph_trl.modeling.components.projector import Projector, ProjectorConfig
+
+READERS = {IMAGES: "multimodal_fusion", VIDEOS: "video_module"}
+
+
+def placements(configs: dict[str, Any]) -> tuple[Placement, ...]:
+    return tuple(config.placement for config in configs.values() if isinstance(config, ProjectorConfig))
+
+
+def projectors(model: Any) -> list[Projector]:
+    active = active_components(model)
+    return [part for part in active.components.values() if isinstance(part, Projector)] if active else []
+
+
+def marked_rows(configs: dict[str, Any], rows: Iterable[Row]) -> list[Row]:
+    """`rows` with the files in their prompts that components of `configs` read. It checks them, with no weights."""
+    marked, shown = [], placements(configs)
+    for number, row in enumerate(rows, 1):
+        try:
+            marked.append(with_markers(row, shown))
+        except MorphError as error:
+            raise MorphError(f"Row {number} cannot be used: {error}.") from None
+    return marked
+
+
+def shown_rows(model: Any, rows: Sequence[Row], warn: bool = False) -> list[Row]:
+    """`marked_rows`, ready for `model`. One that cannot read a column, such as a base, gets the words alone."""
+    configs = {part.config.name: part.config for part in projectors(model)}
+    for column, name in READERS.items() if warn else ():
+        if name not in configs and (count := sum(bool(row.get(column)) for row in rows)):
+            logger.warning(f"This model has no {name}, so it answers {count:,} rows without seeing their `{column}`.")
+    marked = marked_rows(configs, rows)
+    _encode(model, rows)
+    return marked
+
+
+def check_attached(configs: dict[str, Any], attached: Row) -> None:
+    """Refuse `images` and `videos` that components of `configs` cannot show."""
+    for column in MEDIA_COLUMNS:
+        if attached.get(column) and READERS[column] not in configs:
+            raise MorphError(
+                f"The model has no {READERS[column]}, so it cannot see {column}. SFT on `{column}` trains one."
+            )
+    shown_prompt(configs, "", attached)
+
+
+def shown_prompt(configs: dict[str, Any], prompt: Any, attached: Row) -> Any:
+    """A text or messages, with the `images` and `videos` of `attached` in their places."""
+    try:
+        return with_markers({"prompt": prompt, **attached}, placements(configs))["prompt"]
+    except MorphError as error:
+        raise MorphError(f"{str(error)[0].upper()}{str(error)[1:]}.") from None
+
+
+def attach(model: Any, prompt: Any, attached: Row) -> Any:
+    """`shown_prompt`, ready for `model`."""
+    configs = {part.config.name: part.config for part in projectors(model)}
+    check_attached(configs, attached)
+    prompt = shown_prompt(configs, prompt, attached)
+    _encode(model, [attached])
+    return prompt
+
+
+def media_inputs(
+    model: Any, tokenizer: Any, prompt: Any, *, images: Any = None, videos: Any = None, raw: bool = False
+) -> dict[str, Tensor]:
+    """What `model.generate` and a forward pass take for one prompt with images or videos.
+
+    Args:
+        prompt: Messages, or a text, which is a user's turn if the tokenizer has a chat template and not `raw`.
+        images: A path, a Pillow image, a file's bytes, or a list of them. Likewise `videos`.
+    """
+    if isinstance(prompt, str) and tokenizer.chat_template and not raw:
+        prompt = [{"role": "user", "content": prompt}]
+    ids = encode_prompt(tokenizer, attach(model, prompt, {IMAGES: images, VIDEOS: videos}))
+    tensor = torch.tensor([ids], device=model.device)
+    return {"input_ids": tensor, "attention_mask": torch.ones_like(tensor)}
+
+
+def _encode(model: Any, rows: Sequence[Row]) -> None:
+    for part in projectors(model):
+        column = part.config.learns_from
+        part.features.store((file for row in rows for file in media_files(column, row.get(column))), model.device)
