@@ -26,7 +26,7 @@ def read_ablations(value: Ablations) -> list[str] | None:
     known = {*_REPLACING, *map(str, range(MOST_LATENTS + 1))}
     if stranger := next((name for name in names if name not in known), None):
         raise MorphError(
-            f"`ablations` takes zero, swap and numbers of latents up to {MOST_LATENTS}, or none alone; not {stranger!r}."
+            f"`ablations` takes zero, swap and numbers up to {MOST_LATENTS}, or none alone; not {stranger!r}."
         )
     return list(dict.fromkeys(names))
 
@@ -91,7 +91,7 @@ def _changed(loop: Any, num_latents: int, replacement: Any) -> Iterator[None]:
 
 
 def _verdict(metric: str, value: float, entries: dict[str, Any]) -> dict[str, Any]:
-    """Swapping decides: zeros are an input that the model has never seen, and can upset one that ignores its latents."""
+    """Swapping decides: zeros are an input that a model has never seen, and can upset one that ignores its latents."""
     falls = {name: entries[name]["difference"]["direction"] == "lower" for name in _REPLACING if name in entries}
     if not falls:
         return {"used": None, "verdict": "To tell whether the model uses its latents, ablate with zero and swap."}

@@ -12,7 +12,6 @@ from torch.nn.functional import cross_entropy
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from morph_trl.errors import MorphError
-from morph_trl.log import logger
 from morph_trl.modeling.latent.context import Context, Pass
 from morph_trl.modeling.latent.loop import IGNORED, LatentLoop, head_logits, packed, teacher_forced, think
 from morph_trl.modeling.layouts import ARCHITECTURES, accept_layouts
