@@ -65,6 +65,11 @@ def from_first(work: Callable[[], Result]) -> Result:
     return divide(lambda _: [work()], [None])[0]
 
 
+def from_each(value: Result) -> list[Result]:
+    """Every process's `value`."""
+    return divide(lambda _: [value], range(process_count()))
+
+
 def divided_by_row(generate: Callable[..., list[Row]]) -> Callable[..., list[Row]]:
     """For a function that gives samples of rows, each with its row's place among them as `prompt_id`."""
 

@@ -29,7 +29,7 @@ UNSHARDABLE: dict[str, tuple[tuple[str, ...], str]] = {
     ),
     "Latent training": (
         (FSDP, ZERO_2, ZERO_3),
-        "a batch decides how often the layers run, and sharded processes must run them equally often",
+        "it encodes its targets before the model is set up, and keeps its loop outside the sharded checkpoints",
     ),
     "Muon": ((FSDP, ZERO_2, ZERO_3), "it needs whole matrices, and the optimizer gets pieces of them"),
     "Pruning": ((ZERO_3,), "it reads the routers' weights between steps, when no process holds them"),
