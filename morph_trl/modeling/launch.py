@@ -63,6 +63,15 @@ def check_shardable(args: Any, feature: str) -> None:
         raise MorphError(f"{cause} Leave it out, or launch with {' or '.join([_DDP, *others])}.")
 
 
+def cannot_precompute(args: Any, adapted: bool) -> str | None:
+    """Why DPO cannot score its reference before training, or None if it can."""
+    if sharding(args) == ZERO_3:  # each process hashes empty tensors, so two models would share their cached scores
+        return "under ZeRO-3 the cache of scores cannot tell one model from another"
+    if sharding(args) == FSDP and adapted:  # for all weights, TRL loads and shards a reference of its own
+        return "under FSDP the adapter's base reaches its device only when training begins"
+    return None
+
+
 def join_processes() -> Any:
     """Accelerate's state, for work with no trainer. One process may wait long for another that generates."""
     check_started(pick_device())

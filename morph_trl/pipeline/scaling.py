@@ -4,9 +4,14 @@ import os
 from typing import Any
 
 from morph_trl.errors import MorphError
-from morph_trl.modeling.launch import FSDP, ZERO_3, check_launch, check_shardable, sharding
+from morph_trl.log import logger
+from morph_trl.modeling.launch import FSDP, ZERO_3, cannot_shard, check_launch, check_shardable, sharding
 from morph_trl.modeling.loading import adapter_base, saved_record
 from morph_trl.pipeline.options import Stage
+
+_GENERATING = "Generating in an evaluation"
+# How the names of the trainers' own evaluation metrics begin. All others come from generating.
+_TRAINERS_METRICS = ("loss", "mean_token_accuracy", "entropy", "reward", "margin", "logps/", "completions/", "kl")
 
 
 def check_scaling(stage: Stage) -> None:
@@ -24,11 +29,26 @@ def check_scaling(stage: Stage) -> None:
         "Loading in 4 or 8 bits": model.load_in_4bit or model.load_in_8bit or inherits_4bit,
         "The reward `verifier`": "verifier" in (stage.data.reward_funcs or ()),
         "Starting from an `architecture`": model.architecture,
+        _GENERATING: stage.data.eval_fraction and _needs_generating(stage),
     }
     for feature, is_used in used.items():
         if is_used:
             check_shardable(args, feature)
     _check_saving(args, adapted=bool(model.use_peft or source and adapter_base(source, model.model_revision)))
+
+
+def generates_in_training(stage: Stage) -> bool:
+    """Whether `eval_fraction` can give more than the trainer's own metrics. Warns if it cannot."""
+    if cause := cannot_shard(stage.args, _GENERATING):
+        logger.warning(
+            f"{cause} The held-out rows get the trainer's own metrics only. Run `morph-trl eval` afterwards."
+        )
+    return cause is None
+
+
+def _needs_generating(stage: Stage) -> bool:
+    best = (stage.args.metric_for_best_model or "loss").removeprefix("eval_")
+    return not best.startswith(_TRAINERS_METRICS) or best == "reward" and stage.method != "grpo"
 
 
 def _check_saving(args: Any, adapted: bool) -> None:
