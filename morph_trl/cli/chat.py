@@ -27,6 +27,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("model", metavar="MODEL", help="a folder or a Hub id")
     parser.add_argument("--skill", help="one of the `skill_token`s that the model was trained on")
     parser.add_argument("--system", metavar="TEXT", help="the system message (default: as in training)")
+    parser.add_argument("--document", metavar="FILE", help="a text, Markdown or PDF file to ask about")
     parser.add_argument("--temperature", type=float, default=0.0, help="default: 0 (greedy)")
     parser.add_argument("--max_new_tokens", type=int, default=512, help="of one answer (default: 512)")
     parser.add_argument("--seed", type=int, default=0, help="for sampling (default: 0)")
@@ -47,7 +48,9 @@ def _chat(args: argparse.Namespace) -> None:
     decoding = Decoding(1, args.temperature, args.max_new_tokens, 1, args.seed)
     toolbox = Toolbox(args.tools, args.max_tool_calls)
     tokenizer = loading.load_tokenizer(args.model, trust_remote_code=args.trust_remote_code)
-    conversation = Conversation(args.model, tokenizer, decoding, args.skill, args.system, toolbox)
+    conversation = Conversation(
+        args.model, tokenizer, decoding, args.skill, args.system, toolbox, document=args.document
+    )
     model, _ = loading.load_model(
         args.model, dtype=args.dtype, load_in_4bit=args.load_in_4bit, trust_remote_code=args.trust_remote_code
     )

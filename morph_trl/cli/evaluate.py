@@ -125,13 +125,15 @@ def _held_out(rows: Any, name: str) -> Any:
 
 
 def _on_references(args: argparse.Namespace, names: list[str]) -> tuple[list[str], Evaluator]:
-    from morph_trl.data.read import read_dataset
+    from morph_trl.data.attached_files import with_files_checked
+    from morph_trl.data.read import accepted, read_source
     from morph_trl.evaluation.references import References
     from morph_trl.modeling.loading import base_of, load_tokenizer, saved_template
     from morph_trl.modeling.saved import check_skills, saved_components
 
     reading = {"split": args.split or ("train" if args.held_out else "test"), **reading_options(args)}
-    dataset = read_dataset(args.data, **reading)
+    opened = [config.learns_from for name in names for config in saved_components(name).values()]
+    dataset = accepted(with_files_checked(read_source(args.data, **reading), args.skip_broken, opened), args.encoding)
     trained = load_tokenizer(names[-1], trust_remote_code=args.trust_remote_code)
     template = args.template or "auto"
     if not args.template and saved_template(names[-1]) == "none":
@@ -164,7 +166,9 @@ def _decoding(task: Any, args: argparse.Namespace) -> Decoding:
 
 
 def _evaluate_one(name: str, evaluator: Evaluator, args: argparse.Namespace) -> Evaluation:
+    from morph_trl.modeling.documents import lend_documents
     from morph_trl.modeling.loading import load_model
+    from morph_trl.modeling.saved import saved_components
 
     # A model's modules refer to each other, so the one before stays in memory until a collection.
     gc.collect()
@@ -172,4 +176,7 @@ def _evaluate_one(name: str, evaluator: Evaluator, args: argparse.Namespace) -> 
     loaded = load_model(
         name, dtype=args.dtype, load_in_4bit=args.load_in_4bit, trust_remote_code=args.trust_remote_code
     )
+    for other in filter(None, (args.model, args.second)):
+        if documents := saved_components(other).get("document_module"):
+            lend_documents(loaded[0], documents)
     return evaluator(*loaded)

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+from morph_trl.data.attachments import DOCUMENT
 from morph_trl.data.masks import IGNORE
 from morph_trl.data.prepare import Settings, Summary, survey
 from morph_trl.data.problems import Problem
@@ -60,6 +61,8 @@ def inspect_reading(
             examples.append({"file": file, "line": line, **_example(tokenizer, row, method, settings)})
     elif not any(problem.error for problem in problems):
         problems.append(Problem(reading.source, None, "nothing_left", "there is no row to train on", True))
+    if DOCUMENT in reading.dataset.column_names and summary.form not in ("", "text", "tokens"):
+        summary.notes.append("each `document` was opened; training adds its best parts, which are not counted here")
     problems += summary.problems
     problems.sort(key=lambda problem: (not problem.error, problem.file or "", problem.line or 0))
     unread = Counter({kind: reading.counts[kind] for kind in ("broken", "unreadable")})

@@ -143,6 +143,11 @@ def read_dataset(
     reading = read_source(
         source, config=config, split=split, columns=columns, encoding=encoding, skip_broken=skip_broken
     )
+    return accepted(reading, encoding)
+
+
+def accepted(reading: Reading, encoding: str | None) -> Dataset:
+    """The good rows, unless a problem is an error. The other problems are logged."""
     reading.check()
     _warn_of_guesses(reading.encodings, encoding)
     if skipped := reading.counts["broken"]:

@@ -13,6 +13,7 @@ from morph_trl.data.tags import LANGUAGE, split_prompt
 from morph_trl.data.templates import encode_prompt, stop_token_ids, template_name
 from morph_trl.errors import MorphError
 from morph_trl.evaluation.completions import Decoding, with_template
+from morph_trl.evaluation.documents import ask_about, chat_document
 from morph_trl.log import logger
 from morph_trl.modeling.components import mark
 from morph_trl.modeling.hardware import explained_memory
@@ -42,7 +43,9 @@ class Conversation:
         skill: str | None = None,
         system: str | None = None,
         toolbox: Toolbox | None = None,
+        document: str | None = None,
     ) -> None:
+        self.document = None if document is None else chat_document(document)
         record, components = saved_record(path), saved_components(path)
         own = components["skill_module"].skills if "skill_module" in components else ()
         announced = record.get("announced_skills", ())  # in a system message, which LoRA alone can learn from too
@@ -71,6 +74,10 @@ class Conversation:
         if self.translates and not split_prompt(text):
             tags = " ".join(token for token in self.tokenizer.get_added_vocab() if _is_language(self.tokenizer, token))
             logger.warning(f"A sentence needs its language and the wanted one, as in <vi>Xin chào<en>. Tags: {tags}")
+        question: Message = {"role": "user", "content": text}
+        if self.document:  # the parts serve this answer alone, and the conversation keeps the bare question
+            text, parts = ask_about(model, self.tokenizer, self.opening, text, self.document)
+            logger.info(printable(parts))
         asked: list[Message] = [{"role": "user", "content": text}]
         stream = self._generate(model, asked, write)
         said, finished = [{"role": "assistant", "content": stream.text}], stream.finished
@@ -82,7 +89,7 @@ class Conversation:
                 stream = self._generate(model, asked + exchange.turns, write)
             said, finished = exchange.turns, exchange.finished
         if not (self.raw or self.translates):
-            self.turns += asked + said
+            self.turns += [question, *said]
         return finished
 
     def _generate(self, model: Any, latest: list[Message], write: Callable[[str], None]) -> "TextStream":

@@ -142,11 +142,13 @@ class References(Task):
     def losses(self, model: Any, tokenizer: Any) -> dict[int, tuple[float, int]]:
         """By row: the mean loss over the tokens that SFT would train, and their number."""
         from morph_trl.compute.scoring import sequence_log_probs
+        from morph_trl.evaluation.documents import show_documents
         from morph_trl.modeling.components import component_names, using_skill
 
         form = next((name for name in ("text", "messages") if name in self.examples[0]), "prompt_completion")
         context = getattr(model.config, "max_position_embeddings", None)
-        encoded = Encoder(tokenizer, form, Settings(max_length=context), wrap=False)(self.examples)
+        shown = [own.row for own in show_documents(model, tokenizer, self.examples, quiet=True)]
+        encoded = Encoder(tokenizer, form, Settings(max_length=context), wrap=False)(shown)
         for kind, count in Counter(e.left_out or "cut" for e in encoded if e.left_out or "cut" in e.notes).items():
             fate = "counted as far as they fit" if kind == "cut" else "left out"
             logger.warning(f"In the loss, {fate}: {count:,} rows {PHRASES[kind]} (the model's context: {context}).")
@@ -172,7 +174,7 @@ def _verdict(row: Row) -> bool | None:
 
 def _beside(row: Row) -> Row:
     """What a prompt needs besides its text."""
-    return {name: row[name] for name in ("tools", "skill_token") if row.get(name)}
+    return {name: row[name] for name in ("tools", "skill_token", "document") if row.get(name)}
 
 
 def _example(row: Row, wrap: bool) -> Row:

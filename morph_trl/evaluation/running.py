@@ -69,13 +69,18 @@ def generate_and_grade(
     toolbox: Toolbox | None = None,
 ) -> list[Row]:
     """A graded row for each sample of each of `rows`. A row's own `completion` is kept as `gold`."""
+    from morph_trl.evaluation.documents import add_document_metrics, show_documents
+
     toolbox = toolbox or Toolbox()
     rows = with_tools(rows, tokenizer, task, toolbox)
-    answers = answers_to(model, tokenizer, rows, decoding, toolbox, progress, getattr(task, "grades_calls", False))
+    shown = show_documents(model, tokenizer, rows)
+    asked = [own.row for own in shown]
+    answers = answers_to(model, tokenizer, asked, decoding, toolbox, progress, getattr(task, "grades_calls", False))
     completions, finished = [answer.text for answer in answers], [answer.finished for answer in answers]
     ids = [index for index in range(len(rows)) for _ in range(decoding.samples)]
     graded = grade(task, [rows[index] for index in ids], completions, finished, votes=decoding.samples > 1)
-    for row, answer in zip(graded, answers, strict=True):
+    for index, row, answer in zip(ids, graded, answers, strict=True):
         row |= answer.columns | {"metrics": row["metrics"] | answer.metrics}
+        add_document_metrics(row, shown[index])
     sources = [source_columns(row) for row in rows]
     return [{**sources[index], "prompt_id": index, **row} for index, row in zip(ids, graded, strict=True)]

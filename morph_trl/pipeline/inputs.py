@@ -29,6 +29,7 @@ from morph_trl.pipeline.tools import rollout_tools, with_tool_use
 from morph_trl.tasks import Task
 from morph_trl.trainers.components import check_conflicts
 from morph_trl.trainers.config import data_settings
+from morph_trl.trainers.documents import check_documents
 from morph_trl.trainers.grpo import check_prompt_count
 
 _READING = ("dataset_config", "dataset_train_split", "dataset_test_split", "dataset_streaming", "columns", "encoding")
@@ -71,6 +72,8 @@ def gather_inputs(stage: Stage, tokenizer: Any, inherited: dict[str, Any], mined
         inputs.components, served, said = choose_components(stage.method, stage.components, inherited, parts, settings)
         if inputs.components:
             check_conflicts({"args": args, "train_dataset": inputs.train}, served, text_only=True)
+        if documents := served.get("document_module"):
+            check_documents(documents, args)
         settings, notes = settings_for(settings, served, stage.method), notes + said
         _, summary = prepare(
             inputs.train, tokenizer, stage.method, settings, locate=where, eval_dataset=inputs.held_out

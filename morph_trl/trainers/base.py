@@ -21,6 +21,7 @@ from morph_trl.tools.trained import offered_tools, remember_tools
 from morph_trl.trainers.checkpoints import WholeCheckpoints
 from morph_trl.trainers.components import ComponentTraining
 from morph_trl.trainers.config import data_settings, token_budget
+from morph_trl.trainers.documents import with_parts
 from morph_trl.trainers.opening import is_text_only, loading_options, settle_template
 from morph_trl.trainers.precision import ExactComponents
 from morph_trl.trainers.publishing import Publishing
@@ -77,11 +78,12 @@ class MorphTrainer(ComponentTraining, WholeCheckpoints, Publishing):
     ) -> Any:
         settings = data_settings(args, packing=packing, **self._reported or {})
         with PartialState().local_main_process_first():
+            dataset = with_parts(dataset, tokenizer, self._retriever)
             dataset, summary = prepare(
                 dataset, tokenizer, self.method, settings_for(settings, self._components, self.method)
             )
             dataset = mark_rows(dataset, self._components, self.method)
-        if self._reported is None:
+        if self._reported is None or self._retriever:  # a recipe counted the rows without their documents' parts
             logger.info(summary.short() if name == "train" else f"[{name}] {summary.short()}")
         return dataset
 

@@ -20,6 +20,7 @@ from morph_trl.modeling.components.wiring import ignore_marks
 from morph_trl.modeling.launch import check_shardable
 from morph_trl.trainers.component_steps import AroundStep
 from morph_trl.trainers.config import data_settings
+from morph_trl.trainers.documents import save_projection, start_documents
 from morph_trl.trainers.opening import model_config
 
 
@@ -27,6 +28,7 @@ class ComponentTraining:
     """A base of `MorphTrainer`. It does nothing for a model without components."""
 
     _components: dict[str, Any] = {}  # the configs of those that this run's rows are prepared for
+    _retriever: Any = None  # for `document_module`
     _evaluated = (0.0, 0)  # this process's summed loss and scored tokens, in the evaluation under way
 
     def _choose_components(self: Any, given: dict[str, Any], text_only: bool) -> None:
@@ -52,11 +54,13 @@ class ComponentTraining:
         self._components = {name: c for name, c in config.components.items() if name != "verifier" or name in kept}
         check_conflicts(given, self._components, text_only)
         _leave_room_for_scratchpad(args, self._components, model_config(given))
+        self._retriever = start_documents(given, config.components, self.method)
 
     def _ready_components(self: Any) -> None:
         if sidecar_of(self.model) is None:
             return
         read_vocabulary(self.model, self.processing_class)
+        save_projection(self.model, self._retriever)
         if (reference := getattr(self, "ref_model", None)) is not None:
             reference = self.accelerator.unwrap_model(reference)
             ignore_marks(reference) if sidecar_of(reference) is None else read_vocabulary(

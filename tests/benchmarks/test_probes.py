@@ -8,7 +8,7 @@ from peft import LoraConfig
 
 from benchmarks.probes import bases, library, protocol, ranking, runner, text
 from morph_trl.compute.kernels import use_lean_layers
-from morph_trl.modeling.components.registry import COMPONENTS
+from morph_trl.modeling.components.registry import FOR_TEXT
 
 
 @pytest.fixture(scope="module")
@@ -36,12 +36,12 @@ def shortened(probe):
 def test_every_component_has_a_probe_against_lora_of_its_size(folder, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(ranking, "ATTEMPTS", 2)
     output = tmp_path / "probes.json"
-    for name in COMPONENTS:
+    for name in FOR_TEXT:
         monkeypatch.setattr(protocol, "LEARNING_RATES", (10.0, 1e-2) if name == "memory" else (1e-2,))
         runner.record(output, name, protocol.run(shortened(runner.PROBES[name]), folder, [0]))
     runner.main(["--table", "--output", str(output)])
     printed, records = capsys.readouterr().out, runner.recorded(output)
-    for name in COMPONENTS:
+    for name in FOR_TEXT:
         ours, lora = (records[name]["arms"][arm]["parameters"] for arm in ("component", "lora"))
         assert ours[name] > 0 and list(lora) == ["lora"]
         assert lora["lora"] == pytest.approx(sum(ours.values()), rel=0.02)

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from morph_trl import load_model, read_dataset
 from morph_trl.cli.main import main
 from morph_trl.modeling.components import component_names
-from morph_trl.modeling.components.registry import COMPONENTS
+from morph_trl.modeling.components.registry import COMPONENTS, FOR_TEXT
 from morph_trl.modeling.loading import load_tokenizer, saved_record
 from morph_trl.modeling.saved import saved_components
 from morph_trl.pipeline import morph, stage
@@ -116,10 +116,10 @@ def test_a_mixed_folder_trains_every_component_prunes_and_resumes(tiny_dir, capl
     assert main([*command, "--save_steps", "2", "--warmup_steps", "0"]) == 0
     assert caplog.text.index("need `morph_trl` to run") < caplog.text.index("Trainable parameters: lora")
     model, tokenizer = load_model("a")
-    assert component_names(model) == list(COMPONENTS)
+    assert component_names(model) == list(FOR_TEXT)
     assert saved_components("a")["moe_block"].experts == 6
     assert saved_components("a")["skill_module"].skills == ("<a>", "<b>")
-    assert saved_record("a")["trainable_parameters"].keys() == {"lora", *COMPONENTS}
+    assert saved_record("a")["trainable_parameters"].keys() == {"lora", *FOR_TEXT}
     assert tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False).startswith(HELPFUL)
 
     assert main(command) == 1  # the folder is taken
@@ -151,7 +151,7 @@ def test_a_folder_of_links_to_real_data_reads(tiny_dir):
     made = morph_stage(["--base", tiny_dir, "--data", "real", "--max_rows", "60"])
     inputs = gather_inputs(made, load_tokenizer(tiny_dir), {})
     assert "a sample of 60 of 1,876 rows" in inputs.report and "skill_module is left out" in inputs.report
-    assert inputs.components.keys() == COMPONENTS.keys() - {"skill_module"}
+    assert inputs.components.keys() == FOR_TEXT.keys() - {"skill_module"}
     assert set(inputs.train["label"]) == {None, True, False}
 
 
@@ -180,7 +180,7 @@ def test_all_leaves_out_what_the_base_cannot_take_and_a_name_is_refused(arch, ca
     command = ["morph", "--base", save_tiny("base", arch), "--max_steps", "1", "--grad-accum", "1"]
     assert main([*command, "--components", "all", "mod"]) == 1 and "mod cannot gate" in capsys.readouterr().err
     assert main(command) == 0 and "mod is left out. In this model, mod cannot gate" in caplog.text
-    assert saved_components("output/morph-model").keys() == COMPONENTS.keys() - {"mod"}
+    assert saved_components("output/morph-model").keys() == FOR_TEXT.keys() - {"mod"}
 
 
 def test_a_skill_of_held_out_rows_alone_is_known_and_said_to_be_untrained(tiny_dir, caplog):

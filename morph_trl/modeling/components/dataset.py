@@ -10,7 +10,8 @@ import numpy as np
 from datasets import Dataset
 
 from morph_trl.data.accounts import STREAM_SAMPLE
-from morph_trl.data.attachments import ATTACHMENTS
+from morph_trl.data.attachments import ATTACHMENTS, DOCUMENT
+from morph_trl.data.questions import ASKING
 from morph_trl.data.settings import Settings, form_of
 from morph_trl.data.templates import first_rows
 from morph_trl.modeling.components.config import component_configs
@@ -64,7 +65,9 @@ def skills_in(dataset: Any) -> tuple[str, ...]:
 
 
 def has_column(dataset: Any, column: str) -> bool:
-    """Whether some row has a value in `column`."""
+    """Whether some row has a value in `column`. Beside plain `text`, which asks nothing, a `document` is a label."""
+    if column == DOCUMENT and not any(name in row for row in first_rows(dataset, 1) for name in ASKING):
+        return False
     return any(_values(dataset, column))
 
 

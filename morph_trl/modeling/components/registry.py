@@ -1,9 +1,11 @@
 """The components by name. They act in this order wherever several meet."""
 
+from morph_trl.data.attachments import ATTACHMENTS
 from morph_trl.modeling.components.base import Component
 from morph_trl.modeling.components.code_bias import CodeBias
 from morph_trl.modeling.components.coordinator import Coordinator
 from morph_trl.modeling.components.depth_module import DepthModule
+from morph_trl.modeling.components.document_module import DocumentModule
 from morph_trl.modeling.components.memory import Memory
 from morph_trl.modeling.components.mod import Mod
 from morph_trl.modeling.components.moe_block import MoeBlock
@@ -23,5 +25,8 @@ _CLASSES: tuple[type[Component], ...] = (
     Mod,
     Coordinator,
     Verifier,
+    DocumentModule,
 )
 COMPONENTS = {component.config_class.name: component for component in _CLASSES}
+# Those that rows of text alone can train.
+FOR_TEXT = {name: own for name, own in COMPONENTS.items() if own.config_class.learns_from not in ATTACHMENTS}

@@ -7,12 +7,12 @@ from peft import get_peft_model
 from morph_trl import MorphConfig
 from morph_trl.modeling.components import read_vocabulary
 from morph_trl.modeling.components.active import active_components
-from morph_trl.modeling.components.registry import COMPONENTS
+from morph_trl.modeling.components.registry import FOR_TEXT
 from tests.compute.models import varied_model
 from tests.tiny import tiny_tokenizer
 from tests.trainers.sides import rows
 
-ALL = list(COMPONENTS)
+ALL = list(FOR_TEXT)
 OPTIONS = {"skill_module": {"skills": ["a", "b"]}, "memory": {"slots": 64, "top_k": 4}, "reasoner": {"width": 16}}
 PARTNERS = {"depth_module": ["reasoner"], "coordinator": ["memory"]}
 TOKENIZER = tiny_tokenizer()
