@@ -13,10 +13,13 @@ if TYPE_CHECKING:
     from morph_trl.tasks import get_task
     from morph_trl.trainers.dpo import MorphDPOConfig, MorphDPOTrainer
     from morph_trl.trainers.grpo import MorphGRPOConfig, MorphGRPOTrainer
+    from morph_trl.trainers.latent import LatentConfig, LatentTrainer
     from morph_trl.trainers.sft import MorphSFTConfig, MorphSFTTrainer
 
 __all__ = [
     "ExpertPruningCallback",
+    "LatentConfig",
+    "LatentTrainer",
     "MorphCollator",
     "MorphConfig",
     "MorphDPOConfig",
@@ -34,6 +37,8 @@ __all__ = [
 # Imported on first use, so that `morph-trl --help` does not wait for torch.
 _HOMES = {
     "ExpertPruningCallback": "experts.callback",
+    "LatentConfig": "trainers.latent",
+    "LatentTrainer": "trainers.latent",
     "MorphCollator": "data.collator",
     "MorphConfig": "modeling.components.config",
     "MorphDPOConfig": "trainers.dpo",

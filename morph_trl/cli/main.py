@@ -11,6 +11,7 @@ COMMANDS = {
     "sft": ("train", "sft", "fine-tune on responses"),
     "dpo": ("train", "dpo", "train on preference pairs"),
     "grpo": ("train", "grpo", "train on rewards"),
+    "latent": ("train", "latent", "fine-tune with a few continuous steps of reasoning before the answer"),
     "morph": ("train", "morph", "fine-tune LoRA and every MORPH component that the data can train"),
     "run": ("run", "main", "run a whole pipeline, from a YAML or the name of a bundled one"),
     "inspect": ("inspect", "main", "show what would be trained, and what is wrong with the data"),

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from morph_trl.errors import MorphError
+from morph_trl.evaluation.latents import ablation_rows
 from morph_trl.evaluation.results import with_interval
 from morph_trl.pipeline.recipes import read_mapping
 
@@ -94,6 +95,12 @@ def show_evaluation(result: dict[str, Any]) -> None:
         print(f"{name} signature: {signature}")
     if baseline:
         print(f"Ranges are 95% intervals.\n{result['conclusion']}")
+    for side in (baseline, result):
+        if latents := side and side.get("latents"):
+            rows = [[name, with_interval(e), with_interval(e["difference"], "+")] for name, e in ablation_rows(latents)]
+            print(f"\nThe latents of {side['model']}" if baseline else "")
+            print_table(["latents", latents["metric"], "difference"], rows)
+            print(latents["verdict"])
 
 
 def print_table(headings: list[str], rows: list[list[str]]) -> None:

@@ -1,4 +1,4 @@
-"""`morph-trl sft`, `dpo`, `grpo` and `morph`."""
+"""`morph-trl sft`, `dpo`, `grpo`, `latent` and `morph`."""
 
 from functools import partial
 
@@ -15,4 +15,4 @@ def morph(argv: list[str]) -> None:
     train_alone(morph_stage(argv))
 
 
-sft, dpo, grpo = (partial(_train, method) for method in ("sft", "dpo", "grpo"))
+sft, dpo, grpo, latent = (partial(_train, method) for method in ("sft", "dpo", "grpo", "latent"))

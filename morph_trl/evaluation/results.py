@@ -18,12 +18,14 @@ VERSION = 1
 class Evaluation:
     """Graded completions. A row has `prompt_id`, `prompt`, `completion`, `score`, `finished` and `metrics`.
 
-    `labelled` holds answers that came with a label, and the model's verifier's score of each.
+    `labelled` holds answers that came with a label, and the model's verifier's score of each. `latents` holds a latent
+    model's ablations.
     """
 
     rows: list[Row] = field(repr=False)
     settings: dict[str, Any] = field(default_factory=dict)
     labelled: list[Row] = field(default_factory=list, repr=False)
+    latents: dict[str, Any] = field(default_factory=dict)
 
     @property
     def n(self) -> int:
@@ -60,7 +62,11 @@ class Evaluation:
             counts["sources_cut"] = len({row["prompt_id"] for row in self.rows if row["source_cut"]})
         if self.labelled:
             counts |= {"labelled": len(self.labelled), "labelled_prompts": len({r["prompt_id"] for r in self.labelled})}
-        return counts | {"metrics": self.metrics, "settings": self.settings}
+        return (
+            counts
+            | {"metrics": self.metrics, "settings": self.settings}
+            | ({"latents": self.latents} if self.latents else {})
+        )
 
     def save(self, path: str | Path) -> None:
         """Write the metrics and every row as one JSON object."""
@@ -76,7 +82,7 @@ class Evaluation:
             raise MorphError(f"{path} is not a saved evaluation ({error!r}). Evaluate again.") from error
         if version != VERSION:
             raise MorphError(f"{path} has format version {version}, not {VERSION}. Upgrade, or evaluate again.")
-        return cls(rows, settings, saved.get("labelled_rows", []))
+        return cls(rows, settings, saved.get("labelled_rows", []), saved.get("latents", {}))
 
 
 def compare(before: Evaluation, after: Evaluation) -> dict[str, dict[str, Any]]:

@@ -15,6 +15,8 @@ from transformers.utils import cached_file
 from morph_trl.errors import MorphError
 from morph_trl.modeling.experts import MASKS, restore_masks
 from morph_trl.modeling.hardware import explained_memory, pick_device, pick_precision
+from morph_trl.modeling.latent.loop import LATENT_FILE, LatentLoop
+from morph_trl.modeling.latent.wiring import attach
 from morph_trl.modeling.record import RECORD, read_record
 
 Source = str | PathLike[str]
@@ -90,6 +92,8 @@ def load_weights(path: Source, tokenizer: Any, *, trainable: bool = False, **opt
         grow_vocabulary(model, len(tokenizer))
         model = PeftModel.from_pretrained(model, str(path), is_trainable=trainable, revision=revision)
         restore_masks(model, path, revision)
+    if loop := saved_loop(path, revision or (None if base else options.get("revision"))):
+        attach(model, loop.requires_grad_(trainable))
     if tokenizer.chat_template:
         stop_at_end_of_turn(model, tokenizer)
     return model
@@ -141,6 +145,16 @@ def base_revision(path: Source) -> str | None:
 def saved_template(path: Source) -> str | None:
     """The template that the model at `path` was last trained with: "none" for raw strings, None if not known."""
     return saved_record(path).get("template")
+
+
+def saved_loop(path: Source, revision: str | None = None) -> LatentLoop | None:
+    """The latent loop of the model at `path`, or None if it has none."""
+    if file := find_file(path, LATENT_FILE, revision):
+        return LatentLoop.load(file)
+    record = saved_record(path) if revision is None else {}
+    if record.get("method") == "latent" and record.get("settings", {}).get("num_latents") != 0:
+        raise MorphError(f"{path} was trained with latents, and its {LATENT_FILE} is missing. Copy the model again.")
+    return None
 
 
 def fingerprint(path: Source) -> str:

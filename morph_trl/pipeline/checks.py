@@ -11,6 +11,7 @@ from datasets import Dataset
 from morph_trl.data.read import read_dataset
 from morph_trl.errors import MorphError, unknown
 from morph_trl.evaluation.completions import Decoding, first_rows
+from morph_trl.evaluation.latents import read_ablations
 from morph_trl.evaluation.mining import FORMATS, Miner
 from morph_trl.evaluation.verifier import check_judge, no_verifier
 from morph_trl.experts.routing import check_criterion
@@ -18,10 +19,11 @@ from morph_trl.modeling.components.dataset import skills_in, trainable_component
 from morph_trl.modeling.experts import COUNT_FIELDS
 from morph_trl.modeling.experts_slicing import check_keep, kept_count
 from morph_trl.modeling.export import check_dtype
-from morph_trl.modeling.loading import adapter_base, load_tokenizer
+from morph_trl.modeling.loading import adapter_base, load_tokenizer, saved_loop
 from morph_trl.modeling.saved import check_skills, saved_components
 from morph_trl.pipeline.calibration import check_sampling
 from morph_trl.pipeline.inputs import check_options, gather_inputs
+from morph_trl.pipeline.latent import makes_latent
 from morph_trl.pipeline.options import TRAINERS, Stage
 from morph_trl.pipeline.policy import (
     base_config,
@@ -49,13 +51,15 @@ class Expected:
     adapted: bool
     config: Any  # its own, or its base's
     components: dict[str, Any]
+    latent: bool
 
     @classmethod
     def of(cls, path: str, settings: dict[str, Any]) -> "Expected":
         revision, trust = settings.get("model_revision"), bool(settings.get("trust_remote_code"))
         tokenizer = load_tokenizer(path, trust_remote_code=trust, revision=revision)
         adapted = adapter_base(path, revision) is not None
-        return cls(path, tokenizer, adapted, base_config(path, revision, trust), saved_components(path, revision))
+        config, latent = base_config(path, revision, trust), saved_loop(path, revision) is not None
+        return cls(path, tokenizer, adapted, config, saved_components(path, revision), latent)
 
 
 def check_pipeline(pipeline: Pipeline) -> None:
@@ -86,13 +90,13 @@ def _check_training(step: Step, model: Expected | None, mined: str | None, folde
     with starting_model(stage):
         model = model or replace(Expected.of(stage.model.model_name_or_path, {}), path=None)
         model = replace(model, tokenizer=copy.deepcopy(model.tokenizer))  # the stage may change its template
-        check_policy(stage, model.adapted)
+        check_policy(stage, model.adapted, model.latent)
         check_adapter(stage, model.config, model.adapted, model.components)
         check_balance(stage, model.config)
         check_pruning(stage, model.config, model.components)
         if mined is None:
             components = gather_inputs(stage, model.tokenizer, model.components).components
-        elif FORMATS[mined] != step.kind or stage.data.dataset_name or stage.data.pretrain:
+        elif FORMATS[mined] != TRAINERS[step.kind].method or stage.data.dataset_name or stage.data.pretrain:
             raise MorphError(f"The `mine` before it writes rows for a {FORMATS[mined]} stage with no data of its own.")
         else:
             check_options(stage)
@@ -104,7 +108,9 @@ def _check_training(step: Step, model: Expected | None, mined: str | None, folde
                 )
         if judge_of(stage) and not stage.data.verifier and "verifier" not in model.components:
             raise no_verifier("The model that it starts from")
-    return replace(model, adapted=model.adapted or stage.model.use_peft, components=components)
+    return replace(
+        model, adapted=model.adapted or stage.model.use_peft, components=components, latent=makes_latent(stage)
+    )
 
 
 def _mined_components(stage: Stage, format: str) -> dict[str, Any]:
@@ -141,6 +147,8 @@ def _check_routing(step: Step, model: Expected) -> Expected:
     check_experts(model.config, model.components, options.get("keep"))
     if step.kind == "experts":
         return model
+    if model.latent:
+        raise MorphError("A latent model cannot be pruned: the result would lack its loop. Prune first.")
     if block := model.components.get("moe_block"):
         smaller = replace(block, experts=kept_count(block.experts, block.top_k, options["keep"]))
         return replace(model, components=model.components | {"moe_block": smaller})
@@ -158,6 +166,7 @@ def _check_pairing(step: Step, baseline: Step) -> None:
 def _check_generating(step: Step, model: Expected, folder: Path) -> None:
     task, options = step.task(), step.options()
     options.pop("verifier", None)
+    read_ablations(options.pop("ablations", None))
     if "skill_module" in model.components:
         check_skills(model.components, first_rows(task.rows("train" if step.kind == "mine" else "test"), None))
     for key, value in options.items():

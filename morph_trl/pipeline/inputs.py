@@ -23,7 +23,7 @@ from morph_trl.modeling.components.dataset import settings_for
 from morph_trl.modeling.loading import base_of, load_tokenizer, saved_template
 from morph_trl.pipeline.attachments import shows_attachments, switch_on_by_columns
 from morph_trl.pipeline.components import choose_components
-from morph_trl.pipeline.options import Stage
+from morph_trl.pipeline.options import TRAINERS, Stage
 from morph_trl.pipeline.rewards import check_rewards
 from morph_trl.pipeline.tools import rollout_tools, with_tool_use
 from morph_trl.tasks import Task
@@ -31,6 +31,7 @@ from morph_trl.trainers.components import check_conflicts
 from morph_trl.trainers.config import data_settings
 from morph_trl.trainers.documents import check_documents
 from morph_trl.trainers.grpo import check_prompt_count
+from morph_trl.trainers.latent_rows import check_rows
 
 _READING = ("dataset_config", "dataset_train_split", "dataset_test_split", "dataset_streaming", "columns", "encoding")
 _TEXT_COLUMNS = ("text", "messages", "prompt", "completion", "chosen")
@@ -55,12 +56,14 @@ def gather_inputs(stage: Stage, tokenizer: Any, inherited: dict[str, Any], mined
 
     `inherited` are the starting adapter's components. `mined` replaces the stage's data.
     """
-    args = stage.args
+    args, method = stage.args, TRAINERS[stage.method].method  # latent training takes SFT's rows
     check_options(stage)
     task = stage.task
     _settle_template(stage, task, tokenizer)
     with PartialState().local_main_process_first():  # the others then find the caches filled
         rows, locate, notes = _read(stage, task, mined)
+        if stage.method == "latent":
+            check_rows(rows)
         inputs, places = _select(stage, rows, notes)
         inputs.train = with_tool_use(stage, inputs.train, notes)
         inputs.held_out = inputs.held_out and with_tool_use(stage, inputs.held_out, [])
@@ -74,12 +77,10 @@ def gather_inputs(stage: Stage, tokenizer: Any, inherited: dict[str, Any], mined
             check_conflicts({"args": args, "train_dataset": inputs.train}, served, text_only=True)
         if documents := served.get("document_module"):
             check_documents(documents, args)
-        settings, notes = settings_for(settings, served, stage.method), notes + said
-        _, summary = prepare(
-            inputs.train, tokenizer, stage.method, settings, locate=where, eval_dataset=inputs.held_out
-        )
+        settings, notes = settings_for(settings, served, method), notes + said
+        _, summary = prepare(inputs.train, tokenizer, method, settings, locate=where, eval_dataset=inputs.held_out)
         if inputs.held_out is not None:
-            prepare(inputs.held_out, tokenizer, stage.method, settings)
+            prepare(inputs.held_out, tokenizer, method, settings)
     inputs.task, inputs.template, inputs.report = task, summary.template, "\n  ".join([summary.short(), *notes])
     inputs.tools = rollout_tools(stage, inputs.train, tokenizer, inputs.template)
     if stage.method == "grpo":
@@ -147,7 +148,7 @@ def _settle_template(stage: Stage, task: Task | None, tokenizer: Any) -> None:
     if getattr(args, "chat_template_path", None) or getattr(args, "eos_token", None):
         _apply_sft_overrides(args, tokenizer)
     trained_before = tokenizer.chat_template and (base_of(source) or saved_template(source) not in (None, "none"))
-    chosen = "template" in stage.given or getattr(args, "chat_template_path", None)
+    chosen = "template" in stage.given or stage.method == "latent" or getattr(args, "chat_template_path", None)
     if task is not None and not chosen and not trained_before:
         args.template = task.template
         add_tokens(tokenizer, task.special_tokens)

@@ -16,9 +16,15 @@ from morph_trl.pipeline.recipes import current_names, find_recipe, read_columns,
 from morph_trl.tasks import Task, get_task
 from morph_trl.trainers.dpo import MorphDPOTrainer
 from morph_trl.trainers.grpo import MorphGRPOTrainer
+from morph_trl.trainers.latent import LatentTrainer
 from morph_trl.trainers.sft import MorphSFTTrainer
 
-TRAINERS: dict[str, Any] = {"sft": MorphSFTTrainer, "dpo": MorphDPOTrainer, "grpo": MorphGRPOTrainer}
+TRAINERS: dict[str, Any] = {
+    "sft": MorphSFTTrainer,
+    "dpo": MorphDPOTrainer,
+    "grpo": MorphGRPOTrainer,
+    "latent": LatentTrainer,
+}
 _MAPPINGS = ("kwargs", "config", "options", "columns", "deepspeed")  # how the names of options that take one end
 _COUNTS = (
     *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"),

@@ -17,10 +17,11 @@ from morph_trl.modeling.components import MorphConfig
 from morph_trl.modeling.experts_slicing import check_prunable, kept_count
 from morph_trl.modeling.loading import adapter_base, base_revision, four_bit, load_weights, saved_quantization
 from morph_trl.pipeline.components import check_inherited, fitting_components
+from morph_trl.pipeline.latent import check_latent_model, check_latent_start
 from morph_trl.pipeline.options import Stage
 
 # Used when a stage names none: (all weights, an adapter).
-LEARNING_RATES = {"sft": (2e-5, 2e-4), "dpo": (5e-7, 2e-5), "grpo": (1e-6, 2e-5)}
+LEARNING_RATES = {"sft": (2e-5, 2e-4), "dpo": (5e-7, 2e-5), "grpo": (1e-6, 2e-5), "latent": (2e-5, 2e-4)}
 SCRATCH_LEARNING_RATE = 1e-3
 _ADAPTER_KEYS = {
     "lora_r": "r",
@@ -34,8 +35,9 @@ _ADAPTER_KEYS = {
 }
 
 
-def check_policy(stage: Stage, from_adapter: bool) -> None:
+def check_policy(stage: Stage, from_adapter: bool, latent: bool | None = None) -> None:
     model = stage.model
+    check_latent_start(stage, latent)
     if from_adapter and stage.given.get("use_peft") is False:
         raise MorphError("The starting model is an adapter, so only that can be trained. Remove `use_peft: false`.")
     if stage.components and (model.architecture or not model.use_peft):
@@ -68,6 +70,7 @@ def check_adapter(stage: Stage, config: Any, from_adapter: bool, inherited: dict
 
     `inherited` are the starting adapter's components.
     """
+    check_latent_model(stage, config, inherited)
     if from_adapter:
         return check_inherited(stage.components, inherited)
     if stage.components:
@@ -142,7 +145,7 @@ def load_policy(stage: Stage, tokenizer: Any, components: dict[str, Any]) -> tup
     if from_adapter:
         _say_what_the_adapter_keeps(stage, policy.active_peft_config)
         return policy, None
-    if model.model_revision and not adapted and stage.method != "sft":
+    if model.model_revision and not adapted and stage.method in ("dpo", "grpo"):
         args.model_init_kwargs = {"revision": model.model_revision}  # for the reference that TRL may load
     peft_config = get_peft_config(model)
     if peft_config is not None:

@@ -14,12 +14,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from morph_trl.evaluation.files import write_whole
+from morph_trl.evaluation.latents import ablation_rows
 from morph_trl.evaluation.results import Evaluation, compare, conclusion, with_interval
 from morph_trl.log import logger
 from morph_trl.pipeline.hacking import History, flags_in_evaluations, flags_in_history, measured, series, with_baselines
 
 SAMPLES = 6
 CURVES = ["loss", "reward", "rewards/accuracies", "rewards/margins", "mean_token_accuracy", "kl"]
+CURVES += ["lm_loss", "infonce_loss", "retrieval_accuracy", "similarity_between_rows", "similarity_between_steps"]
 CURVES += ["completions/mean_length", "completions/clipped_ratio", "grad_norm", "learning_rate"]
 BLUE, ORANGE = "#2563a8", "#c8601a"
 
@@ -56,6 +58,7 @@ def write_report(
     page = environment.from_string(files("morph_trl.pipeline").joinpath("report.html").read_text("utf-8")).render(
         title=title,
         flags=flags,
+        ablated=[(name, e.latents, ablation_rows(e.latents)) for group in groups for name, e in group if e.latents],
         measured=measured(groups, [stage.history for stage in stages]),
         results=[_results(group, against) for group in groups],
         stages=[(stage, _curves(stage), _picture(stage)) for stage in stages],

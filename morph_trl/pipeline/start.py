@@ -59,7 +59,7 @@ def _check(stage: Stage) -> None:
     pretrained = ("model_name_or_path", "use_peft", "load_in_4bit", "load_in_8bit", "model_revision")
     if key := next((key for key in pretrained if stage.given.get(key)), None):
         raise MorphError(f"`architecture` starts from random weights, and `{key}` is for trained ones. Remove one.")
-    if stage.method != "sft":
+    if stage.method not in ("sft", "latent"):
         raise MorphError(f"{stage.method.upper()} has nothing to build on in random weights. Start with SFT.")
     if options.tokenizer and "vocab_size" in _sizes(stage):
         raise MorphError("The `tokenizer` sets the size of the vocabulary. Remove it, or `vocab_size`.")

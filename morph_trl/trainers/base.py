@@ -14,8 +14,9 @@ from morph_trl.log import logger
 from morph_trl.modeling.components.dataset import mark_rows, settings_for
 from morph_trl.modeling.experts import restore_masks, settle_reference
 from morph_trl.modeling.hardware import explained_memory, peak_memory
+from morph_trl.modeling.latent.wiring import latent_loop, not_plain
 from morph_trl.modeling.launch import check_launch, describe_launch
-from morph_trl.modeling.loading import grow_vocabulary, keep_4bit_trainable, stop_at_end_of_turn
+from morph_trl.modeling.loading import grow_vocabulary, keep_4bit_trainable, saved_loop, stop_at_end_of_turn
 from morph_trl.modeling.new_tokens import expose_head_bias
 from morph_trl.tools.trained import offered_tools, remember_tools
 from morph_trl.trainers.checkpoints import WholeCheckpoints
@@ -37,6 +38,7 @@ class MorphTrainer(ComponentTraining, WholeCheckpoints, Publishing):
 
     method: ClassVar[str]
     config_class: ClassVar[type]
+    runs_latents: ClassVar[bool] = False
     fast_path: FastPath | None = None
 
     def __init__(self: Any, *args: Any, _reported: dict[str, Any] | None = None, **kwargs: Any) -> None:
@@ -48,6 +50,9 @@ class MorphTrainer(ComponentTraining, WholeCheckpoints, Publishing):
         if given.get("args") is None:
             given["args"] = self.config_class(f"{source.split('/')[-1]}-{self.method.upper()}")
         check_launch(given["args"])
+        revision = loading_options(given["args"])["revision"]
+        if not self.runs_latents and (saved_loop(model, revision) if isinstance(model, str) else latent_loop(model)):
+            raise not_plain("The starting model")
         self._models_ready = False
         if (text_only := is_text_only(given)) and given.get("train_dataset") is not None:
             settle_template(given, source)
