@@ -5,6 +5,7 @@
 Every arm has a trainer of its own, and all share one copy of the frozen weights. In each round the arms take a step on
 the same rows, in a new order, so a slow spell of the machine falls on all alike. The components have their default
 options and have barely begun to train: `mod` skips nothing and nothing halts, so this is their cost with no saving.
+One more arm has `mod` with random gates, set so that it skips about what its default `target` asks for.
 """
 
 import argparse
@@ -31,18 +32,21 @@ from morph_trl import MorphConfig, MorphSFTConfig, MorphSFTTrainer
 from morph_trl.evaluation.files import write_whole
 from morph_trl.log import logger, warnings_only
 from morph_trl.modeling.components import component_names, parameter_counts
-from morph_trl.modeling.components.registry import COMPONENTS
+from morph_trl.modeling.components.active import active_components
+from morph_trl.modeling.components.registry import FOR_TEXT
 from morph_trl.modeling.hardware import peak_memory
 from morph_trl.pipeline.stage import versions
 
 RESULTS = Path(__file__).parents[1] / "results" / "components_cost.json"
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
 _PARTNERS = {"depth_module": ["reasoner"], "coordinator": ["moe_block"]}  # these two do nothing alone
+SKIPPING = "mod, skipping"
 ARMS = {
     "LoRA alone": [],
     "LoRA alone, again": [],  # shows the noise
-    **{" + ".join(names): names for names in ([*_PARTNERS.get(name, ()), name] for name in COMPONENTS)},
-    "all ten": list(COMPONENTS),
+    **{" + ".join(names): names for names in ([*_PARTNERS.get(name, ()), name] for name in FOR_TEXT)},
+    SKIPPING: ["mod"],
+    "all ten": list(FOR_TEXT),
 }
 
 
@@ -50,7 +54,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--length", type=int, default=192, help="tokens of each of a step's two rows")
-    parser.add_argument("--seconds", type=float, default=210, help="rounds are begun until then; at least two")
+    parser.add_argument("--seconds", type=float, default=420, help="rounds are begun until then; at least two")
     parser.add_argument("--output", type=Path, default=RESULTS)
     args = parser.parse_args(argv)
 
@@ -60,6 +64,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     dataset = Dataset.from_list(timed_rows(tokenizer, args.length))
     with tempfile.TemporaryDirectory() as folder, warnings_only():
         trainers = {arm: trainer_for(base, tokenizer, dataset, names, folder) for arm, names in ARMS.items()}
+    shut_some_gates(trainers[SKIPPING].model)
     seconds: dict[str, list[float]] = {arm: [] for arm in ARMS}
     for trainer in trainers.values():
         step_time(trainer)
@@ -74,6 +79,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         low, middle, high = quantiles(ratios, method="inclusive")
         arms[arm] = {"parameters": parameter_counts(trainers[arm].model), "seconds": [round(x, 4) for x in own]}
         arms[arm]["ratio"] = {"median": middle, "lower_quartile": low, "upper_quartile": high}
+    arms[SKIPPING]["skipped"] = median(trainers[SKIPPING]._metrics["train"]["mod/skipped"])
     result = {
         "format_version": 1,
         "model": args.model,
@@ -109,6 +115,13 @@ def trainer_for(base: Any, tokenizer: Any, dataset: Dataset, names: list[str], f
     trainer.create_optimizer()
     trainer.current_gradient_accumulation_steps = 1
     return trainer
+
+
+def shut_some_gates(model: Any) -> None:
+    """A gate's logit then has a deviation of 1.9, and falls below -1 for three tokens in ten."""
+    torch.manual_seed(0)
+    for gate in active_components(model).parts["mod"].gates.values():
+        torch.nn.init.normal_(gate.weight, std=1.9 / 4)
 
 
 def step_time(trainer: Any) -> float:

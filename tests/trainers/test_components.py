@@ -15,6 +15,7 @@ from morph_trl import ExpertPruningCallback, MorphConfig, load_model
 from morph_trl.compute.sampler import Sampling, generate
 from morph_trl.errors import MorphError
 from morph_trl.modeling.components import component_names, mark, verifier_probabilities
+from morph_trl.modeling.components.active import active_components
 from morph_trl.modeling.loading import four_bit, load_weights
 from tests.compute.models import varied_model
 from tests.modeling.components.models import ALL, TOKENIZER, config_of, ids_of, labelled_rows, part, stirred
@@ -323,3 +324,21 @@ def test_other_precisions_models_and_data_train_alike_on_both_paths(case, tmp_pa
         assert len(generate(fast.trainer.model, [ids_of("the answer")], Sampling(3, []))[0]) == 3
     else:
         assert_same(fast, plain)
+
+
+def test_only_an_untrained_reasoner_grows_its_iterations_and_a_resumed_run_goes_on_growing(tmp_path):
+    def iterations(checkpoint=None, model=None, **options):
+        config = None if model else MorphConfig(r=2, target_modules="all-linear", components={"reasoner": options})
+        saving = {"save_strategy": "steps", "save_steps": 2, "max_steps": 6}
+        trainer = build("sft", True, tmp_path, model=model, extra={"peft_config": config}, **saving).trainer
+        active, counts = active_components(trainer.model), []
+        active.parts["reasoner"].leave.register_forward_pre_hook(lambda *_: counts.append(active.controls.iterations))
+        trainer.train(checkpoint)
+        assert active.controls.iterations is None
+        return counts, trainer.model
+
+    counts, trained = iterations()
+    assert counts == [1, 2, 3, 4, 4, 4]
+    assert iterations(str(tmp_path / "out" / "checkpoint-2"))[0] == [3, 4, 4, 4]
+    assert iterations(model=trained)[0] == [None] * 6
+    assert iterations(ramp=0)[0] == [4] * 6
