@@ -1,6 +1,9 @@
 """`morph_run.json`: how the model in a folder was made."""
 
 import json
+import os
+import platform
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -8,21 +11,32 @@ from morph_trl.errors import MorphError
 
 RECORD = "morph_run.json"
 FORMAT_VERSION = 1
+_LIBRARIES = ("morph-trl", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "bitsandbytes")
+
+
+def versions() -> dict[str, str]:
+    return {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES}
 
 
 def write_record(folder: Path, record: dict[str, Any], name: str = RECORD) -> None:
     """Write whole or not at all: a record marks its folder as finished."""
+    record = {"format_version": FORMAT_VERSION, **record}
+    if name == RECORD:
+        record.setdefault("versions", versions())
     draft = folder / f"_{name}"
-    draft.write_text(json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2, default=str), encoding="utf-8")
+    with draft.open("w", encoding="utf-8") as file:
+        json.dump(record, file, indent=2, default=str)
+        file.flush()
+        os.fsync(file.fileno())
     draft.replace(folder / name)
 
 
 def read_record(path: Path) -> dict[str, Any]:
     try:
         record = json.loads(path.read_bytes())
-        version = record["format_version"]
+        found = record["format_version"]
     except (ValueError, KeyError, TypeError) as error:
         raise MorphError(f"{path} is damaged: it should be a JSON object with a `format_version`.") from error
-    if version != FORMAT_VERSION:
-        raise MorphError(f"{path} has format {version}, and this release reads {FORMAT_VERSION}. Upgrade morph-trl.")
+    if found != FORMAT_VERSION:
+        raise MorphError(f"{path} has format {found}, and this release reads {FORMAT_VERSION}. Upgrade morph-trl.")
     return record

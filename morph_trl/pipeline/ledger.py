@@ -1,26 +1,25 @@
 """What a pipeline's folder remembers of each stage, so that a second call does only what is left to do."""
 
 import hashlib
-import inspect
 import json
-import os
 from dataclasses import asdict, replace
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from morph_trl.errors import MorphError
 from morph_trl.evaluation import Evaluation
 from morph_trl.log import logger
 from morph_trl.modeling.loading import fingerprint
-from morph_trl.modeling.record import read_record, write_record
+from morph_trl.modeling.record import read_record, versions, write_record
+from morph_trl.pipeline.origin import digest_code
 from morph_trl.pipeline.report import StageRecord
 from morph_trl.pipeline.spec import Step
-from morph_trl.pipeline.stage import shown_settings
-from morph_trl.rewards.registry import import_object
+from morph_trl.trainers.resuming.folder import contents
+from morph_trl.trainers.resuming.identity import as_json, changed_settings, digest_files, shown_settings
 
 # The underscore keeps these out of what `push_to_hub` uploads.
 MARKER, STAGE, EVALUATION = "_pipeline.json", "_stage.json", "_evaluation.json"
+WEIGHTS = ("*.safetensors",)
 
 
 def claim(folder: Path) -> None:
@@ -28,9 +27,8 @@ def claim(folder: Path) -> None:
     if (folder / MARKER).is_file():
         read_record(folder / MARKER)
         return
-    if any(path.is_file() for path in (folder, *folder.parents)) or (folder.is_dir() and any(folder.iterdir())):
+    if any(path.name != f"_{MARKER}" for path in contents(folder)):  # that is the marker's own draft
         raise MorphError(f"{folder} already holds something else. Nothing was changed. Choose another `--output_dir`.")
-    folder.mkdir(parents=True, exist_ok=True)
     write_record(folder, {}, MARKER)
 
 
@@ -43,50 +41,48 @@ def inputs_of(step: Step, model: str | None, mined: Path | None) -> dict[str, st
     model = model or settings.get("tokenizer")
     rewards = settings.get("reward_funcs") or []
     named = [settings.get("task"), *([rewards] if isinstance(rewards, str) else rewards)]
-    modules = [inspect.getmodule(import_object(name, "object")) for name in named if name and ":" in name]
     return ({"verifier": fingerprint(settings["verifier"])} if settings.get("verifier") else {}) | {
         "settings": hashlib.sha256(json.dumps([step.kind, settings], sort_keys=True, default=str).encode()).hexdigest(),
         "starting model": fingerprint(model) if model else "",
-        "data": _digest_files(paths),
-        "task or reward code": _digest_files([getattr(module, "__file__", None) for module in modules]),
+        "data": digest_files(paths),
+        "task or reward code": digest_code(named),
     }
 
 
-def _digest_files(paths: list[Any]) -> str:
-    digest = hashlib.sha256()
-    for path in (Path(path) for path in paths if isinstance(path, str | Path) and path and os.path.exists(path)):
-        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-            if file.is_file():
-                with file.open("rb") as stream:
-                    digest.update(hashlib.file_digest(stream, "sha256").digest())
-    return digest.hexdigest()
+def begin(folder: Path, step: Step, inputs: dict[str, str], products: tuple[str, ...]) -> bool:
+    """Keep what `folder` holds if it was made from `inputs`, and is finished or can be. Else move it aside.
 
-
-def begin(folder: Path, inputs: dict[str, str], products: tuple[str, ...], resumes: bool) -> None:
-    """Keep what `folder` holds if it was made from `inputs`, and is finished or can be. Else move it aside."""
-    saved = read_record(folder / STAGE)["inputs"] if (folder / STAGE).is_file() else {}
-    if saved == inputs and (resumes or finished(folder, products)):
-        return
-    if folder.exists():
+    Returns whether it is finished.
+    """
+    saved = read_record(folder / STAGE) if (folder / STAGE).is_file() else {"inputs": {}}
+    before, settings = saved.get("settings"), as_json(step.settings | {"kind": step.kind})
+    named = [] if before is None else changed_settings(before, settings, before.keys() | settings.keys())
+    changed = [name for name in inputs if saved["inputs"].get(name) != inputs[name]]
+    if not changed and finished(folder, products):
+        return True
+    # How often an unfinished stage saves or logs may change, as it may have to after a full disk.
+    incidental = changed == ["settings"] and before is not None and not named and "result" not in saved
+    if folder.exists() and (step.kind == "prune" or changed and not incidental):
         aside = next(path for n in count(1) if not (path := folder.parent / "replaced" / f"{folder.name}.{n}").exists())
         aside.parent.mkdir(exist_ok=True)
         folder.rename(aside)
-        changed = " and ".join(name for name in inputs if saved.get(name) != inputs[name])
-        reason = f"its {changed} changed" if changed else "it is not whole"
-        logger.info(f"Redoing {folder.name}: {reason}. The earlier result is in {aside}.")
-    folder.mkdir()
-    write_record(folder, {"inputs": inputs}, STAGE)
+        reason = f"its {' and '.join(changed)} changed" if changed and saved["inputs"] else "it is not whole"
+        details = f" ({'; '.join(named)})" if named else ""
+        logger.info(f"Redoing {folder.name}: {reason}{details}. The earlier result is in {aside}.")
+    folder.mkdir(exist_ok=True)
+    write_record(folder, {"inputs": inputs, "settings": settings, "versions": versions()}, STAGE)
+    return False
 
 
-def finish(folder: Path, inputs: dict[str, str], record: StageRecord) -> None:
+def finish(folder: Path, record: StageRecord, name: str = STAGE) -> None:
     if record.evaluation is not None:
         record.evaluation.save(folder / EVALUATION)
-    write_record(folder, {"inputs": inputs, "result": asdict(replace(record, evaluation=None))}, STAGE)
+    write_record(folder, read_record(folder / name) | {"result": asdict(replace(record, evaluation=None))}, name)
 
 
-def finished(folder: Path, products: tuple[str, ...]) -> StageRecord | None:
+def finished(folder: Path, products: tuple[str, ...], name: str = STAGE) -> StageRecord | None:
     """The stage's record, if it ran to its end and one of its `products` is still there."""
-    result = read_record(folder / STAGE).get("result")
+    result = read_record(folder / name).get("result")
     if result is None or not any(file for pattern in products for file in folder.glob(pattern)):
         return None
     evaluation = Evaluation.load(folder / EVALUATION) if (folder / EVALUATION).is_file() else None

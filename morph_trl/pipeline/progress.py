@@ -42,5 +42,8 @@ class Progress(TrainerCallback):
             self.bar.write(f"step {state.global_step}: {', '.join(figures)}")
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.close()
+
+    def close(self) -> None:
         if self.bar is not None:
             self.bar.close()

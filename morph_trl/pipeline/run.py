@@ -17,13 +17,20 @@ from morph_trl.evaluation.results import conclusion, with_interval
 from morph_trl.log import logger, warnings_only
 from morph_trl.modeling.hardware import peak_memory, pick_device, use_all_cores
 from morph_trl.modeling.loading import load_model
+from morph_trl.modeling.record import versions
 from morph_trl.pipeline import ledger
 from morph_trl.pipeline.checks import check_pipeline
+from morph_trl.pipeline.claim import check_place
 from morph_trl.pipeline.experts import PICTURE
 from morph_trl.pipeline.options import TRAINERS
 from morph_trl.pipeline.report import StageRecord, write_report
 from morph_trl.pipeline.spec import LOADING, ROUTING, START, Pipeline, Step
-from morph_trl.pipeline.stage import last_checkpoint, shown_settings, train, versions
+from morph_trl.pipeline.stage import train
+from morph_trl.trainers.resuming.disk import explained_disk
+from morph_trl.trainers.resuming.folder import in_step, locked
+from morph_trl.trainers.resuming.identity import shown_settings
+from morph_trl.trainers.resuming.signals import stop_signals
+from morph_trl.trainers.resuming.store import last_checkpoint
 
 MINED = "mined.jsonl"
 _PRODUCTS = {"eval": (ledger.EVALUATION,), "mine": (MINED,), "experts": (PICTURE,)}
@@ -35,38 +42,22 @@ def run_pipeline(pipeline: Pipeline) -> dict[str, Any]:
     use_all_cores()
     # The other processes wait at a barrier for as long as the first one evaluates or mines.
     processes = PartialState(cpu=pick_device().type == "cpu", timeout=timedelta(days=1))
-    with warnings_only():  # each stage gives its own account when it runs
-        check_pipeline(pipeline)
-    with processes.main_process_first():
-        ledger.claim(pipeline.folder)
+    check_place(pipeline.folder)
+    with explained_disk(pipeline.folder), locked(pipeline.folder, processes.is_main_process):
+        with stop_signals(exits=True), warnings_only():  # each stage gives its own account when it runs
+            check_pipeline(pipeline)
+        in_step(lambda: ledger.claim(pipeline.folder), processes.is_main_process)
+        return _run_steps(pipeline, processes, start)
+
+
+def _run_steps(pipeline: Pipeline, processes: PartialState, start: float) -> dict[str, Any]:
     models, mined, records, stages = {START: pipeline.model}, None, [], []
     evaluations: dict[str, StageRecord] = {}
     for step in pipeline.steps:
         folder, trains = pipeline.folder / step.name, step.kind in TRAINERS
         model = models[step.source] if step.source else None
-        inputs = ledger.inputs_of(step, model, mined if trains else None)
-        products = _PRODUCTS.get(step.kind, ("*.safetensors",))
-        with processes.main_process_first():
-            # The other processes take the folder as the first has left it.
-            ledger.begin(folder, inputs, products, resumes=step.kind != "prune" or not processes.is_main_process)
-        skipped = ledger.finished(folder, products) is not None
-        processes.wait_for_everyone()
-        logger.info(f"\n== {step.name}" + (": finished already, with the same inputs" if skipped else ""))
-        if not skipped and (trains or processes.is_main_process):
-            if trains:
-                record = _train(step, model, folder, mined)
-            elif step.kind in ROUTING:
-                record = _route(step, str(model), folder)
-            else:
-                record = _generate(step, str(model), folder, inputs)
-            if processes.is_main_process:
-                ledger.finish(folder, inputs, record)
-            gc.collect()  # a trainer and its model refer to each other
-            release_memory()
-            return_freed_memory()
-        processes.wait_for_everyone()
-        done = ledger.finished(folder, products)
-        assert done is not None
+        with stop_signals(exits=True), explained_disk(folder):
+            done, skipped = _run_step(step, model, folder, mined if trains else None, processes.is_main_process)
         if step.makes_model:
             models[step.name], mined = str(folder), None if trains else mined
         elif step.kind == "mine":
@@ -100,9 +91,29 @@ def run_pipeline(pipeline: Pipeline) -> dict[str, Any]:
     }
 
 
-def _train(step: Step, model: str | None, folder: Path, mined: Path | None) -> StageRecord:
-    if checkpoint := last_checkpoint(folder):
-        logger.info(f"Continuing from {checkpoint}.")
+def _run_step(step: Step, model: str | None, folder: Path, mined: Path | None, first: bool) -> tuple[StageRecord, bool]:
+    """The step's record, and whether it was finished already. The `first` process alone keeps the ledger."""
+    products = _PRODUCTS.get(step.kind, ledger.WEIGHTS)
+    inputs = in_step(lambda: ledger.inputs_of(step, model, mined), first)
+    skipped = in_step(lambda: ledger.begin(folder, step, inputs, products), first)
+    logger.info(f"\n== {step.name}" + (": finished already, with the same inputs" if skipped else ""))
+    if not skipped:
+        if step.kind in TRAINERS:
+            record = _train(step, model, folder, mined, in_step(lambda: last_checkpoint(folder), first))
+        elif step.kind in ROUTING:
+            record = in_step(lambda: _route(step, str(model), folder), first)
+        else:
+            record = in_step(lambda: _generate(step, str(model), folder, inputs), first)
+        in_step(lambda: ledger.finish(folder, record), first)
+        gc.collect()  # a trainer and its model refer to each other
+        release_memory()
+        return_freed_memory()
+    done = in_step(lambda: ledger.finished(folder, products), first)
+    assert done is not None
+    return done, skipped
+
+
+def _train(step: Step, model: str | None, folder: Path, mined: Path | None, checkpoint: str | None) -> StageRecord:
     if mined is not None and not mined.stat().st_size:
         raise MorphError(f"Stage {step.name} has no rows: nothing was mined. Raise `samples`, or lower `min_gap`.")
     return train(step.stage(model, folder, checkpoint), str(mined) if mined else None)

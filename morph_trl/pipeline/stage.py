@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -120,12 +121,14 @@ def _train(
     args = stage.args
     if args.hub_token:  # the trainer would save it with its arguments, and upload that file
         os.environ["HF_TOKEN"], args.hub_token = args.hub_token, None
-    trainer = _build(stage, inputs, tokenizer)
+    progress = Progress(stage.method.upper(), bar=not args.disable_tqdm)
+    trainer = _build(stage, inputs, tokenizer, progress)
     trainer._origin = origin
     if pruning:
         trainer.add_callback(pruning)
     evaluation = _evaluation(trainer, stage, inputs)
-    metrics = trainer.train(resume_from_checkpoint=args.resume_from_checkpoint).metrics
+    with closing(progress):
+        metrics = trainer.train(resume_from_checkpoint=args.resume_from_checkpoint).metrics
     if keeps_best := trainer.state.best_model_checkpoint and args.load_best_model_at_end:
         best = f"{args.metric_for_best_model} {trainer.state.best_metric:.4g}"
         logger.info(f"Keeping the best checkpoint, {Path(trainer.state.best_model_checkpoint).name}: {best}.")
@@ -144,7 +147,7 @@ def _train(
     return StageRecord(stage.method, stage.method, trainer.state.log_history, last, facts, settings)
 
 
-def _build(stage: Stage, inputs: Inputs, tokenizer: Any) -> Any:
+def _build(stage: Stage, inputs: Inputs, tokenizer: Any, progress: Progress) -> Any:
     rewards = load_rewards(stage, inputs.rewards)
     model, peft_config = load_policy(stage, tokenizer, inputs.components)
     trainer = TRAINERS[stage.method](
@@ -154,7 +157,7 @@ def _build(stage: Stage, inputs: Inputs, tokenizer: Any) -> Any:
         eval_dataset=inputs.held_out,
         processing_class=tokenizer,
         peft_config=peft_config,
-        callbacks=[Progress(stage.method.upper(), bar=not stage.args.disable_tqdm)],
+        callbacks=[progress],
         _reported={"skip_broken": stage.data.skip_broken},
         **{"reward_funcs": rewards} if rewards else {},
         **{"tools": inputs.tools} if inputs.tools else {},

@@ -1,25 +1,112 @@
-"""Reading a checkpoint back whole.
+"""Checkpoints that are written whole or not at all, and read back with all that the run had.
 
-`save_pretrained` writes some architectures under the names of their original release: Mixtral's stacked experts become
-one tensor each. `Trainer` reads its checkpoints by today's names, and would go on with those weights left as they were.
+The Trainer writes each into a draft, which becomes `checkpoint-N` by one rename when every rank has done its part.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+from datasets import Dataset
 from transformers import PreTrainedModel
 
+from morph_trl.errors import MorphError
 from morph_trl.experts.callback import ExpertPruningCallback
+from morph_trl.log import logger
 from morph_trl.modeling.experts import restore_masks
+from morph_trl.trainers.resuming import store
+from morph_trl.trainers.resuming.disk import explained_disk
+from morph_trl.trainers.resuming.folder import DRAFTS, clear_drafts, in_step, locked
+from morph_trl.trainers.resuming.identity import as_json, changes, digest_rows
+from morph_trl.trainers.resuming.position import Position
+from morph_trl.trainers.resuming.reference import restore_reference, save_reference, without_scores
+from morph_trl.trainers.resuming.signals import stop_signals
+from morph_trl.trainers.resuming.stopping import Stopping
+
+_ROWS = "the prepared data"
 
 
-class WholeCheckpoints:
+class WholeCheckpoints(Stopping, Position):
     """Goes before `Trainer` among the bases."""
 
+    _origin: dict[str, Any] = {}  # from a recipe: its identity, which covers more than a trainer can see
+
+    def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        folder, writes = Path(self.args.output_dir), self.args.should_save
+        self._identity, self._saved_step, self._step_loss, self._owes_checkpoint = None, -1, 0.0, False
+        with locked(folder, writes), stop_signals() as self._signals, explained_disk(folder):
+            if checkpoint := in_step(lambda: _choose(folder, resume_from_checkpoint), writes):
+                self._meet(Path(checkpoint))
+            self._signals.held = True
+            return super().train(checkpoint, *args, **kwargs)  # type: ignore[misc]
+
+    def _run_identity(self: Any) -> dict[str, Any]:
+        if getattr(self, "_identity", None) is None:
+            adapter = getattr(self.model, "active_peft_config", None)
+            shape = {f"peft_config.{key}": getattr(adapter, key, None) for key in ("r", "lora_alpha", "lora_dropout")}
+            settings = as_json(self.args.to_dict() | shape | {"num_processes": self.args.world_size})
+            rows = self.train_dataset
+            digests = {_ROWS: digest_rows(without_scores(rows))} if isinstance(rows, Dataset) else {}
+            self._identity = {"settings": settings, "digests": digests, "origin": self._origin}
+        return self._identity
+
+    def _meet(self: Any, checkpoint: Path) -> None:
+        """Say how this run differs from the checkpoint's, and take over its reference."""
+        saved = store.manifest_of(checkpoint)
+        logger.info(f"Continuing from {checkpoint}.")
+        own = changes(saved, self._run_identity()) if saved else []
+        differences = changes(saved.get("origin", {}), self._origin) or list(own)
+        if flaw := store.absence(checkpoint):
+            differences.append(flaw)
+        if saved.get("only_model"):
+            differences.append("`save_only_model` left out the optimizer and the random state")
+        if differences:
+            logger.warning(f"This will not end as the unbroken run would have: {'; '.join(differences)}.")
+        restore_reference(self, checkpoint, saved.get("reference", {}), f"{_ROWS} changed" not in own)
+
+    def _save_checkpoint(self: Any, model: Any, trial: Any) -> None:
+        state, folder = self.state, Path(self._get_output_dir(trial))
+        save = super()._save_checkpoint  # type: ignore[misc]
+        checkpoint = folder / f"checkpoint-{state.global_step}"
+        draft = folder / DRAFTS / checkpoint.name
+
+        def write() -> None:
+            with explained_disk(folder), _writing_into(self, draft.parent):
+                save(model, trial)
+                self._save_position(draft)
+
+        def commit() -> None:
+            with explained_disk(folder):
+                state.save_to_json(str(draft / store.STATE))
+                record = {"only_model": self.args.save_only_model, "reference": save_reference(self, draft)}
+                store.commit(draft, checkpoint, record | self._run_identity())
+                store.rotate(folder, self.args.save_total_limit, state.best_model_checkpoint)
+
+        self._check_weights()
+        in_step(write)
+        best = folder / f"checkpoint-{state.best_global_step}"
+        if best == checkpoint or best.is_dir():
+            state.best_model_checkpoint = str(best)
+        in_step(commit, self.args.should_save)
+        self._saved_step = state.global_step
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(checkpoint))
+
+    def _finalize_training(self: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
+        self._check_weights()
+        if self.args.should_save and self.args.save_total_limit == 1 and (best := self.state.best_model_checkpoint):
+            store.rotate(Path(self._get_output_dir(trial)), 1, best, keeps_last=False)
+        return super()._finalize_training(trial, *args, **kwargs)
+
     def _load_from_checkpoint(self: Any, resume_from_checkpoint: str, model: Any = None) -> None:
+        # PEFT loads an adapter in fp32 and all trainable, whatever the run had made of it.
+        before = [(weight, weight.dtype, weight.requires_grad) for weight in self.model.parameters()]
         with _current_names(self.model, resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, model)  # type: ignore[misc]
+        for weight, dtype, trained in before:
+            if (weight.dtype, weight.requires_grad) != (dtype, trained):
+                weight.data, weight.requires_grad = weight.data.to(dtype), trained
         # The callback restores them itself, after it has planned its rounds from the run's first masks.
         if not any(isinstance(callback, ExpertPruningCallback) for callback in self.callback_handler.callbacks):
             restore_masks(self.model, resume_from_checkpoint)
@@ -29,8 +116,32 @@ class WholeCheckpoints:
             super()._load_best_model()  # type: ignore[misc]
 
 
+def _choose(folder: Path, resume: Any) -> str | None:
+    clear_drafts(folder)
+    if resume is True and not (resume := store.last_checkpoint(folder)):
+        raise MorphError(f"There is no checkpoint to resume from in {folder}.")
+    if resume:
+        store.check_named(str(resume))
+    return str(resume) if resume else None
+
+
+@contextmanager
+def _writing_into(trainer: Any, drafts: Path) -> Iterator[None]:
+    """Nothing is pushed from there. Nor is the best step looked for, after a barrier that a failed rank would miss."""
+    best, trainer.state.best_global_step = trainer.state.best_global_step, None
+    trainer._get_output_dir, trainer._push_from_checkpoint = lambda trial: str(drafts), lambda folder: None
+    try:
+        yield
+    finally:
+        trainer.state.best_global_step = best
+        del trainer._get_output_dir, trainer._push_from_checkpoint
+
+
 @contextmanager
 def _current_names(model: Any, folder: str) -> Iterator[None]:
+    """`save_pretrained` writes some architectures under the names of their original release: Mixtral's stacked experts
+    become one tensor each. `Trainer` reads by today's names, and would go on with those weights left as they were."""
+
     def convert(_: Any, weights: dict[str, Any], *__: Any) -> None:
         if isinstance(model, PreTrainedModel) and weights.keys() - model.state_dict().keys():
             weights.clear()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from datasets import IterableDataset
 from datasets.fingerprint import Hasher
 from trl import DPOConfig, DPOTrainer
@@ -73,7 +74,8 @@ class MorphDPOTrainer(MorphTrainer, DPOTrainer):
         weights, reference = self._precompute_model_hash, self.ref_model or self.model
         self._precompute_model_hash = Hasher.hash((weights, self._reference_settings(reference)))
         try:
-            with inference(reference):
+            # Scoring draws a random number and reading the cache does not, and a restart must go the same way.
+            with inference(reference), torch.random.fork_rng(devices=[]):
                 return super()._precompute_ref_logps(dataset, name, batch_size)
         finally:
             self._precompute_model_hash = weights

@@ -1,0 +1,53 @@
+"""What a stage's result follows from: its settings, its starting model, its rows, and the user's own code."""
+
+import inspect
+import os
+from dataclasses import asdict
+from typing import Any
+
+from datasets import Dataset
+
+from morph_trl.modeling.loading import fingerprint
+from morph_trl.pipeline.inputs import Inputs
+from morph_trl.pipeline.options import Stage
+from morph_trl.rewards.registry import import_object
+from morph_trl.trainers.resuming.identity import as_json, digest_files, digest_rows
+
+DATA = "the data"
+_SOURCES = ("model_name_or_path", "dataset_name", "verifier", "chat_template_path")
+
+
+def resolved_settings(stage: Stage) -> dict[str, Any]:
+    """Every setting, defaults included."""
+    components = {name: asdict(config) for name, config in stage.components.items()}
+    settings = asdict(stage.data) | asdict(stage.model) | stage.args.to_dict()
+    settings |= {"components": components, "num_processes": stage.args.world_size}
+    if stage.model.architecture:  # in place of the temporary folder
+        settings["model_name_or_path"] = None
+    return as_json(settings)
+
+
+def asked_settings(stage: Stage) -> dict[str, Any]:
+    """Before the stage has begun. A file counts by its content, which is among the digests: so it may be moved."""
+    settings = resolved_settings(stage) | {"method": stage.method, "learning_rate": stage.given.get("learning_rate")}
+    return {key: value for key, value in settings.items() if not (key in _SOURCES and os.path.exists(value or ""))}
+
+
+def digests_of(stage: Stage, inputs: Inputs) -> dict[str, str]:
+    data, model, parts = stage.data, stage.model, [part for part in (inputs.train, inputs.held_out) if part is not None]
+    whole = all(isinstance(part, Dataset) for part in parts)
+    # A revision is among the settings, and the Hub's latest says nothing of it.
+    unread = model.architecture or model.model_revision and not os.path.isdir(model.model_name_or_path)
+    return {
+        DATA: digest_rows(*parts) if whole else digest_files([data.dataset_name]),
+        "the starting model": "" if unread else fingerprint(model.model_name_or_path),
+        "the verifier": fingerprint(data.verifier) if data.verifier else "",
+        "the template's file": digest_files([getattr(stage.args, "chat_template_path", None)]),
+        "the task's or a reward's code": digest_code([data.task, *(data.reward_funcs or ())]),
+    }
+
+
+def digest_code(names: list[str | None]) -> str:
+    """Of the files that hold those among `names` that are given as `module:name`."""
+    modules = [inspect.getmodule(import_object(name, "object")) for name in names if name and ":" in name]
+    return digest_files([getattr(module, "__file__", None) for module in modules])

@@ -1,0 +1,48 @@
+"""A plain word when the disk is full, whichever library finds that out."""
+
+import errno
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from morph_trl.errors import MorphError
+from morph_trl.trainers.resuming.folder import DRAFTS, clear_drafts
+from morph_trl.trainers.resuming.store import what_is_left
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextmanager
+def explained_disk(folder: Path) -> Iterator[None]:
+    """Turn a write that finds no room into a `MorphError`, and free what the drafts in `folder` took."""
+    try:
+        yield
+    except Exception as error:
+        number = None if isinstance(error, MorphError) else _system_error(error, folder / DRAFTS)
+        if number not in _NO_ROOM:
+            raise
+        clear_drafts(folder)
+        place = getattr(error, "filename", None) or folder
+        raise MorphError(
+            f"The disk is full, or a limit on it is reached: {os.strerror(number)}, while writing {place}. "
+            f"{what_is_left(folder)} Make room, then start the run again."
+        ) from error
+
+
+def _system_error(error: BaseException | None, drafts: Path) -> int | None:
+    """Safetensors and tokenizers give the number in their text. `torch.save` drops it, so its write is tried again."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno:
+            return error.errno
+        if found := re.search(r"\(os error (\d+)\)", str(error)):
+            return int(found[1])
+        error = error.__cause__ or error.__context__
+    try:
+        if files := [path for path in drafts.rglob("*") if path.suffix in (".pt", ".pth", ".bin")]:
+            with max(files, key=lambda path: (path.stat().st_mtime_ns, path.stat().st_size)).open("ab") as file:
+                file.write(bytes(1 << 20))
+    except OSError as refusal:
+        return refusal.errno
+    return None

@@ -1,0 +1,85 @@
+"""Stopping between two steps, on all ranks together: at a signal with a checkpoint, and at a NaN without one."""
+
+import math
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from accelerate.utils import gather_object
+from tqdm.auto import tqdm
+
+from morph_trl.errors import MorphError
+from morph_trl.log import logger
+from morph_trl.trainers.resuming.signals import Signals
+from morph_trl.trainers.resuming.store import what_is_left
+
+
+class Stopping:
+    """A base of `WholeCheckpoints`."""
+
+    _signals: Signals | None = None  # while `train` runs
+    _saved_step = -1  # of the checkpoint that was last written or read
+    _step_loss: Any = 0.0  # summed over the micro-batches of the step under way
+    _stepped = _owes_checkpoint = False
+
+    def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        loss = super().training_step(*args, **kwargs)  # type: ignore[misc]
+        self._step_loss = self._step_loss + loss
+        return loss
+
+    def _get_grad_norm(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # The last call before the optimizer's step.
+        norm = super()._get_grad_norm(*args, **kwargs)  # type: ignore[misc]
+        loss, self._step_loss, self._stepped = float(self._step_loss), 0.0, True
+        # In fp16 a gradient overflows now and then, and the loss scaler skips that step.
+        ranks = gather_object([(loss, 0.0 if norm is None or self.args.fp16 else float(norm))])
+        for name, values in zip(("loss", "gradient"), zip(*ranks, strict=True), strict=True):
+            for rank, value in enumerate(values):
+                if not math.isfinite(value):
+                    where = f" on rank {rank}" if len(ranks) > 1 else ""
+                    self._diverge(f"The {name} is not finite ({value}){where} in step {self.state.global_step + 1}")
+        return norm
+
+    def _check_weights(self: Any) -> None:
+        """The step that breaks the weights has a finite loss. Its checkpoint must not push out a good one."""
+        trained = (weight.data for weight in self.model.parameters() if weight.requires_grad)
+        finite = all(torch.isfinite(getattr(weight, "_local_tensor", weight)).all() for weight in trained)
+        if not all(gather_object([finite])):
+            self._diverge(f"The weights are not finite after step {self.state.global_step}")
+
+    def _diverge(self: Any, cause: str) -> NoReturn:
+        precision = ", or train in bf16 or fp32" if self.args.fp16 else ""
+        raise MorphError(
+            f"{cause}, so training has stopped. {what_is_left(Path(self.args.output_dir))} "
+            f"Lower `learning_rate`{precision}, or look for extreme values in the data, the rewards and the model."
+        )
+
+    def _maybe_log_save_evaluate(
+        self: Any, loss: Any, norm: Any, model: Any, trial: Any, *args: Any, **kw: Any
+    ) -> None:
+        # Called after each step, and once more after each epoch. A checkpoint between an epoch's last step and its
+        # evaluation would resume without that evaluation, and without the random numbers that it draws.
+        control, stepped, self._stepped = self.control, self._stepped, False
+        ends = control.should_training_stop or control.should_epoch_stop or float(self.state.epoch).is_integer()
+        waits = stepped and ends and "epoch" in (self.args.eval_strategy, self.args.logging_strategy)
+        due = control.should_save or self._owes_checkpoint
+        control.should_save, self._owes_checkpoint = due and not waits, due and waits
+        super()._maybe_log_save_evaluate(loss, norm, model, trial, *args, **kw)  # type: ignore[misc]
+        if not waits and self._signals is not None and (number := self._signals.received()):
+            self._save_to_stop(model, trial)
+            self._signals.leave(number)
+
+    def _save_to_stop(self: Any, model: Any, trial: Any) -> None:
+        args, only_model = self.args, self.args.save_only_model
+        if self._saved_step != self.state.global_step or only_model:
+            args.save_only_model = False
+            try:
+                self._save_checkpoint(model, trial)
+            finally:
+                args.save_only_model = only_model
+            self.control = self.callback_handler.on_save(args, self.state, self.control)
+        again = "Call `train(resume_from_checkpoint=True)`" if self._reported is None else "Run the same command"
+        steps = f"{self.state.global_step} of {self.state.max_steps}"
+        with tqdm.external_write_mode():
+            logger.info(f"Stopped after step {steps}. {what_is_left(Path(args.output_dir))} {again} to continue.")
+        self.accelerator.wait_for_everyone()  # a launcher ends all ranks as soon as one has left
