@@ -1,6 +1,5 @@
 """`push_to_hub` in a stage and in a pipeline: checked before any training, and done once all else is saved."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,21 +13,22 @@ from morph_trl.trainers.publishing import kept_step
 
 if TYPE_CHECKING:
     from morph_trl.pipeline.options import Stage
-    from morph_trl.pipeline.spec import Step
+    from morph_trl.pipeline.report import StageRecord
+    from morph_trl.pipeline.spec import Pipeline, Step
 
 _KEYS = {"hub_model_id": "name", "hub_private_repo": "private", "hub_revision": "revision", "hub_token": "token"}
+_TESTED = "test prompts of"
 
 
 def open_repository(stage: "Stage") -> None:
     """Before the weights are loaded."""
-    if stage.args.push_to_hub and stage.args.should_save:
+    if stage.args.push_to_hub:
         Repository.of(stage.args).open()
 
 
 def publish_stage(stage: "Stage") -> None:
-    args = stage.args
-    if args.push_to_hub and args.should_save:
-        push(Path(args.output_dir), Repository.of(args), trust_remote_code=args.trust_remote_code)
+    if stage.args.push_to_hub:
+        push(Path(stage.args.output_dir), Repository.of(stage.args), trust_remote_code=stage.args.trust_remote_code)
 
 
 def measured_in_training(trainer: Any, last: Evaluation | None) -> list[dict[str, Any]]:
@@ -39,46 +39,76 @@ def measured_in_training(trainer: Any, last: Evaluation | None) -> list[dict[str
     return rows + [row for row in others if not (row["metric"] in exact and row["on"].startswith("held-out"))]
 
 
-def take_repository(shared: dict[str, Any], overrides: dict[str, Any], folder: Path) -> Repository | None:
-    """Where a pipeline's last model goes. Its keys are taken out of both layers, so that no stage pushes or reruns."""
+def take_hub_settings(shared: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Under `push_to_hub`, take the Hub's keys out of both layers, so that no stage pushes or is redone for them."""
     given = shared | overrides
-    if not isinstance(wanted := given.get("push_to_hub", False), bool):
-        raise MorphError(f"`push_to_hub` takes true or false, not {wanted!r}. The repository goes in `hub_model_id`.")
-    if not wanted:
-        return None
-    if given.get("hub_strategy", "end") != "end" or given.get("hub_always_push"):
-        raise MorphError("A pipeline publishes once, at its end. For checkpoints, put `push_to_hub` in one stage.")
-    if not isinstance(given.get("hub_private_repo"), bool | None):
-        raise MorphError(f"`hub_private_repo` takes true or false, not {given['hub_private_repo']!r}.")
-    for key in ("push_to_hub", "hub_strategy", *_KEYS):
+    for key in ("push_to_hub", "hub_private_repo"):
+        if not isinstance(given.get(key), bool | None):
+            raise MorphError(f"`{key}` takes true or false, not {given[key]!r}. The repository goes in `hub_model_id`.")
+    if not given.get("push_to_hub"):
+        return {}
+    for key in ("push_to_hub", *_KEYS):
         shared.pop(key, None)
         overrides.pop(key, None)
-    options = {name: given[key] for key, name in _KEYS.items() if given.get(key) is not None}
-    options = {name: value if name == "private" else str(value) for name, value in options.items()}
-    return Repository(**{"name": folder.absolute().name} | options)
+    return {key: given[key] for key in ("push_to_hub", *_KEYS) if given.get(key) is not None}
 
 
-def share_repository(repository: Repository, steps: Sequence["Step"]) -> None:
-    """A stage that publishes by itself keeps the pipeline's token and privacy."""
-    if not any(step.makes_model for step in steps):
-        raise MorphError("`push_to_hub` has no effect: no stage of this pipeline makes a model.")
-    for step in (step for step in steps if step.settings.get("push_to_hub")):
-        step.settings = {key: getattr(repository, name) for key, name in _KEYS.items()} | step.settings
+def share_hub_settings(hub: dict[str, Any], steps: list["Step"]) -> None:
+    """A stage that publishes by itself, as one with a `hub_strategy` for checkpoints does, keeps the pipeline's."""
+    if hub and not _published(steps):
+        raise MorphError("`push_to_hub` has no effect: no stage of this pipeline makes a model to publish.")
+    for step in steps:
+        if step.settings.get("push_to_hub", step.settings.get("hub_strategy", "end") != "end"):
+            step.settings = hub | step.settings
 
 
-def note_evaluations(folder: Path, steps: Sequence["Step"], evaluations: dict[str, Any]) -> None:
-    """Add to the last model's record the evaluations of it and of the models that it comes from."""
-    makers = {step.name: step for step in steps if step.makes_model}
-    if not makers:
+def open_repositories(pipeline: "Pipeline") -> None:
+    """Before the first stage."""
+    own = [(step.settings, pipeline.folder / step.name) for step in pipeline.steps]
+    for settings, folder in [*own, (pipeline.hub, pipeline.folder)]:
+        if settings.get("push_to_hub"):
+            _repository(settings, folder).open()
+
+
+def publish_step(step: "Step", folder: Path) -> None:
+    if step.settings.get("push_to_hub"):
+        _push(step, folder, _repository(step.settings, folder))
+
+
+def close_pipeline(pipeline: "Pipeline", evaluations: dict[str, "StageRecord"]) -> None:
+    """Add to the last model's record the evaluations of it and of those that it comes from, and publish it if asked."""
+    if not (last := _published(pipeline.steps)):
         return
-    line: list[str | None] = [last := list(makers)[-1]]
+    makers = {step.name: step for step in pipeline.steps if step.makes_model}
+    line: list[str | None] = [last.name]
     while line[-1] in makers:
         line.append(makers[str(line[-1])].source)
     rows = []
-    for step in (step for step in steps if step.name in evaluations and step.source in line):
-        model = "this model" if step.source == last else f"after {step.source}" if step.source in makers else "start"
-        on = f"test prompts of {str(step.settings['task']).rpartition(':')[2]}"
-        rows += evaluated(evaluations[step.name].evaluation, on, model)
-    record = saved_record(folder / last)
-    own = [row for row in record.get("measured", ()) if "test prompts" not in row["on"]]
-    write_record(folder / last, record | {"measured": rows + own})
+    for step in (step for step in pipeline.steps if step.name in evaluations and step.source in line):
+        model = (
+            "this model" if step.source == last.name else f"after {step.source}" if step.source in makers else "start"
+        )
+        if evaluation := evaluations[step.name].evaluation:
+            rows += evaluated(evaluation, f"{_TESTED} {str(step.settings['task']).rpartition(':')[2]}", model)
+    folder = pipeline.folder / last.name
+    record = saved_record(folder)
+    measured = rows + [row for row in record.get("measured", ()) if _TESTED not in row["on"]]
+    if measured != record.get("measured", []):
+        write_record(folder, record | {"measured": measured})
+    if pipeline.hub:
+        _push(last, folder, _repository(pipeline.hub, pipeline.folder))
+
+
+def _published(steps: list["Step"]) -> "Step | None":
+    """The last stage that makes a model, and does not opt out."""
+    return next((step for step in reversed(steps) if step.makes_model and step.settings.get("push_to_hub", True)), None)
+
+
+def _repository(settings: dict[str, Any], folder: Path) -> Repository:
+    given = {name: value for key, name in _KEYS.items() if (value := settings.get(key)) is not None}
+    options: dict[str, Any] = {name: value if name == "private" else str(value) for name, value in given.items()}
+    return Repository(**{"name": folder.absolute().name} | options)
+
+
+def _push(step: "Step", folder: Path, repository: Repository) -> None:
+    push(folder, repository, trust_remote_code=bool(step.settings.get("trust_remote_code")))
