@@ -1,7 +1,7 @@
 """A pipeline's YAML as a list of steps."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from morph_trl.evaluation import evaluate
 from morph_trl.evaluation.mining import Miner
 from morph_trl.pipeline.experts import prune, survey
 from morph_trl.pipeline.options import TRAINERS, Stage, option_names, parse_stage
+from morph_trl.pipeline.publishing import share_hub_settings, take_hub_settings
 from morph_trl.pipeline.recipes import current_names, find_recipe, read_mapping, read_recipe
 from morph_trl.tasks import Task, get_task
 
@@ -70,6 +71,7 @@ class Pipeline:
     model: str | None
     folder: Path
     steps: list[Step]
+    hub: dict[str, Any] = field(default_factory=dict)  # where the last model is published
 
 
 def keys_of(kind: str) -> set[str]:
@@ -91,6 +93,7 @@ def read_pipeline(recipe: str, overrides: dict[str, Any]) -> Pipeline:
         )
     title = path.parent.name if path.stem == "pipeline" else path.stem
     own = {key: overrides.pop(key, shared.pop(key, None)) for key in ("model_name_or_path", "output_dir")}
+    hub = take_hub_settings(shared, overrides)
     steps: list[Step] = []
     for entry in entries:
         steps.append(_step(steps, entry, path, shared, overrides))
@@ -110,7 +113,8 @@ def read_pipeline(recipe: str, overrides: dict[str, Any]) -> Pipeline:
         judge, makers = step.settings.get("verifier"), [s.name for s in steps[:index] if s.makes_model]
         if any(judge in (name, name.partition("-")[2]) for name in makers):
             step.settings["verifier"] = str(folder / _find_stage(index + 1, "model", judge, makers))
-    return Pipeline(title, model, folder, steps)
+    share_hub_settings(hub, steps)
+    return Pipeline(title, model, folder, steps, hub)
 
 
 def _step(earlier: list[Step], entry: Any, path: Path, shared: dict[str, Any], overrides: dict[str, Any]) -> Step:
