@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,21 @@ from morph_trl.data.attachments import ATTACHMENTS, DOCUMENT
 from morph_trl.data.cache import MAX_PROBLEMS
 from morph_trl.data.documents import read_document
 from morph_trl.data.examples import digest
+from morph_trl.data.media_files import media_files
+from morph_trl.data.media_ids import MEDIA_COLUMNS
 from morph_trl.data.problems import BrokenRow, Problem
 from morph_trl.data.read import Reading
 
 # By column: what opens one cell, and raises BrokenRow with the cause if it cannot.
-CHECKS: dict[str, Callable[[Any], object]] = {DOCUMENT: read_document}
+CHECKS: dict[str, Callable[[Any], object]] = {DOCUMENT: read_document} | {
+    column: partial(media_files, column) for column in MEDIA_COLUMNS
+}
 
 
-def with_files_checked(reading: Reading, skip_broken: bool, columns: Collection[str] = ATTACHMENTS) -> Reading:
+def with_files_checked(reading: Reading, skip_broken: bool, columns: Collection[Any] = ATTACHMENTS) -> Reading:
     """`reading`, in which a row is broken too if what it attaches in one of `columns` cannot be read."""
+    if reading.kind == "text":  # which asks nothing, so that its `document` is only a label
+        columns = [column for column in columns if column != DOCUMENT]
     causes: dict[int, str] = {}
     for column in [name for name in CHECKS if name in columns and name in reading.dataset.column_names]:
         known: dict[int, str | None] = {}  # many rows ask about one file

@@ -10,7 +10,7 @@ an image. An id has bit 62 set, and its key and place in the fields `TOKEN` and 
 import re
 from collections.abc import Callable
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from morph_trl.data.attachments import IMAGES, VIDEOS
 
@@ -23,6 +23,14 @@ MEDIA_BITS = MEDIA | _HIGH << _HIGH_SHIFT | _LOW
 _OPENING, _ZERO, _BASE, _DIGITS = "\udfff", 0xD800, 1024, 5
 _MARKER = re.compile(f"{_OPENING}([\ud800-\udbff]{{{_DIGITS}}})")
 _CUT_MARKER = re.compile("^[\ud800-\udbff]+")  # a piece is tokenised after a fixed number of earlier characters
+
+
+class Placement(NamedTuple):
+    """How a model is shown the files of one column."""
+
+    column: str
+    positions: int  # for each file
+    side: str  # of the first user turn, where a row has no placeholders
 
 
 def marker(key: int, positions: int) -> str:

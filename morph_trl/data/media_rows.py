@@ -1,6 +1,8 @@
 """Rows with images and videos, as people write them, in one form: lists of paths, and placeholders in the text."""
 
+import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -10,8 +12,8 @@ from morph_trl.data.attachments import as_list
 from morph_trl.data.json_rows import parse_json
 from morph_trl.data.media_files import as_path, content_digest
 from morph_trl.data.media_ids import MEDIA_COLUMNS, placeholder
-from morph_trl.data.names import CONVERSATIONS
-from morph_trl.data.problems import BrokenRow
+from morph_trl.data.names import CONVERSATIONS, fold
+from morph_trl.data.problems import BrokenRow, quote
 
 Row = dict[str, Any]
 _PART = re.compile(r"(?:input_)?(image|video)(?:_url)?")
@@ -48,18 +50,23 @@ def with_paths(row: Row) -> Row:
         if sources and cells.get(column) not in (None, sources):
             raise BrokenRow(f"`{column}` and the parts of the messages name different files; name them in one place")
         if sources or column in cells:
-            row[column] = [as_path(item) for item in sources or cells[column] or ()] or None
+            row[column] = [_stored(item, column) for item in sources or cells[column] or ()] or None
     return row
+
+
+def _stored(item: Any, column: str) -> Any:
+    """Something that is no file, such as a record about one, is reported only if a component comes to read it."""
+    try:
+        json.dumps(item := as_path(item))
+    except TypeError:
+        raise BrokenRow(f"`{column}` must hold paths or files, not {quote(item)}") from None
+    return item
 
 
 def _source(part: dict[str, Any], kind: str) -> Any:
     """Under the keys that Transformers, Qwen and OpenAI use."""
     source = next((part[key] for key in (kind, "path", "url", f"{kind}_url") if part.get(key)), None)
     return source.get("url", source) if isinstance(source, dict) else source
-
-
-def has_media(row: Row) -> bool:
-    return any(row.get(column) for column in MEDIA_COLUMNS)
 
 
 def media_digests(row: Row) -> list[str]:
@@ -72,9 +79,14 @@ def media_digests(row: Row) -> list[str]:
     return digests
 
 
+def media_names(columns: Mapping[str, str]) -> set[str]:
+    """The folded names of a source's columns that hold images and videos, under a user's mapping `columns`."""
+    return {fold(columns.get(column, column)) for column in MEDIA_COLUMNS}
+
+
 def undecoded(dataset: Any) -> Any:
     """`datasets` decodes images and videos as it reads rows, and its error for a damaged one names no row."""
-    for column, feature in (dataset.features or {}).items():
+    for column, feature in (getattr(dataset, "features", None) or {}).items():
         inner = getattr(feature, "feature", feature)
         if isinstance(inner, Image | Video) and inner.decode:
             plain = type(inner)(decode=False)

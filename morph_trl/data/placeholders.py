@@ -2,27 +2,21 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any
 
 from datasets import Dataset
 
 from morph_trl.data.chat import Message, as_messages
 from morph_trl.data.media_files import media_files
-from morph_trl.data.media_ids import marker, placeholder
+from morph_trl.data.media_ids import Placement, marker, placeholder
 from morph_trl.data.media_rows import Row, with_paths
 from morph_trl.data.problems import BrokenRow
 from morph_trl.data.settings import form_of
 from morph_trl.errors import MorphError
 
 SIDES = ("auto", "start", "end")
-
-
-class Placement(NamedTuple):
-    """How a model is shown the files of one column."""
-
-    column: str
-    positions: int  # for each file
-    side: str  # of the first user turn, where a row has no placeholders
+_VOTERS = 1000
 
 
 def with_markers(row: Row, placements: Sequence[Placement], text_field: str = "text") -> Row:
@@ -44,9 +38,9 @@ def with_markers(row: Row, placements: Sequence[Placement], text_field: str = "t
 def usual_side(rows: Iterable[Row], column: str) -> str:
     """Where most of `rows` have their placeholder. With none, the end: the words before it are then computed once."""
     votes = 0
-    for row in rows:
+    for row in islice((row for row in rows if row.get(column)), _VOTERS):
         with suppress(BrokenRow, MorphError):
-            texts = [turn["content"] for turn in _asking(_turns(row, "text")[2])] if row.get(column) else []
+            texts = [turn["content"] for turn in _asking(_turns(row, "text")[2])]
             if first := next((text.strip() for text in texts if placeholder(column) in text), None):
                 votes += 1 if first.startswith(placeholder(column)) else -1
     return "start" if votes > 0 else "end"

@@ -1,12 +1,12 @@
 """What a trainer does for images and videos: encode each once, and fit the projectors' scaling to them."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 from torch.utils.data import get_worker_info
 
 from morph_trl.data.accounts import STREAM_SAMPLE
@@ -32,14 +32,23 @@ def check_media(method: str, rows: Any, configs: dict[str, Any]) -> None:
     for column, name in READERS.items():
         if method != "sft" and (name in configs or column == IMAGES) and has_column(rows, column):
             raise MorphError(
-                f"The rows have `{column}`, and {name} reads those in SFT only, not in {method.upper()}. Use "
-                f"rows with no `{column}`: an adapter keeps its {name} through them."
+                f"The rows have `{column}`, and {name} reads those in SFT only, not in {method.upper()}. "
+                "To train on the text alone, remove the column or give `--components none`."
             )
+
+
+def without_columns(rows: Any, names: Collection[str]) -> Any:
+    present = [name for name in _columns(rows) if name in names]
+    return rows.remove_columns(present) if present else rows
+
+
+def _columns(rows: Any) -> Collection[str]:
+    return rows.column_names or next(iter(first_rows(rows, 1)), ())
 
 
 def hide_images(given: dict[str, Any], configs: dict[str, Any], method: str) -> None:
     """For a text-only model, to which TRL refuses training rows that have the column `images`, even empty."""
-    if (rows := given.get("train_dataset")) is None or not hasattr(rows, "rename_column"):
+    if not isinstance(rows := given.get("train_dataset"), Dataset | IterableDataset):
         return
     check_media(method, rows, configs)
     for column, name in READERS.items():
@@ -49,22 +58,22 @@ def hide_images(given: dict[str, Any], configs: dict[str, Any], method: str) -> 
                 raise MorphError(f"The rows have `{column}`, and the model reads only text. {advice}")
             if method == "sft":
                 logger.warning(f"The model is not shown `{column}`. {advice}")
-    if IMAGES in (rows.column_names or next(iter(first_rows(rows, 1)), ())):
+    if IMAGES in _columns(rows):
         given["train_dataset"] = rows.rename_column(IMAGES, _HIDDEN) if method == "sft" else rows.remove_columns(IMAGES)
 
 
 def with_features(rows: Any, configs: dict[str, Any], device: torch.device) -> Any:
     """`rows` as they were given to the trainer. Their files' features go to the cache: now, or as a stream is read."""
-    if _HIDDEN in (rows.column_names or next(iter(first_rows(rows, 1)), ())):
+    if isinstance(rows, Dataset | IterableDataset) and _HIDDEN in _columns(rows):
         rows = rows.rename_column(_HIDDEN, IMAGES)
     for config in configs.values():
         if not isinstance(config, ProjectorConfig):
             continue
         rows, column, features = undecoded(rows), str(config.learns_from), config.features()
-        if not isinstance(rows, Dataset):
+        if isinstance(rows, IterableDataset):
             options = {"column": column, "features": features, "device": device}
             rows = rows.map(_store, batched=True, batch_size=32, fn_kwargs=options, features=rows.features)
-        elif column in rows.column_names:
+        elif isinstance(rows, Dataset) and column in rows.column_names:
             files = set(_readable(column, rows.with_format(None)[column]))
             new = features.store(sorted(files), device)
             logger.info(f"{config.name}: {len({file.key for file in files}):,} distinct {column}, {new:,} of them new.")

@@ -1,7 +1,7 @@
 """What a component is: a config, and a module that overrides the hooks it needs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Self
 
@@ -44,8 +44,8 @@ class ComponentConfig:
                 valid = valid and len(set(value)) == len(value) and bool(value or option.default == ())
                 self.require(valid, option.name, f"a list of distinct {what}")
 
-    def fitted(self, rows: Sequence[dict[str, Any]]) -> Self:
-        """With the options filled in that a new adapter takes from `rows`, the first that it trains on."""
+    def fitted(self, rows: Iterable[dict[str, Any]]) -> Self:
+        """With the options filled in that a new adapter takes from the `rows` that it trains on."""
         return self
 
     def require(self, holds: bool, option: str, what: str) -> None:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from morph_trl.data.attachments import IMAGES, VIDEOS
 from morph_trl.data.media_files import media_files
-from morph_trl.data.media_ids import MEDIA_COLUMNS
+from morph_trl.data.media_ids import MEDIA_COLUMNS, Placement
 from morph_trl.data.media_rows import Row
-from morph_trl.data.placeholders import Placement, with_markers
+from morph_trl.data.placeholders import usual_side, with_markers
 from morph_trl.data.templates import encode_prompt
 from morph_trl.errors import MorphError
 from morph_trl.log import logger
@@ -24,13 +24,23 @@ def placements(configs: dict[str, Any]) -> tuple[Placement, ...]:
     return tuple(config.placement for config in configs.values() if isinstance(config, ProjectorConfig))
 
 
+def usual_placements(configs: dict[str, Any], rows: Any) -> tuple[Placement, ...]:
+    """Those of a saved adapter's `configs`, and for the other columns of `rows`, those of a new one's defaults."""
+    own = {placement.column: placement for placement in placements(configs)}
+    return tuple(
+        own.get(column) or Placement(column, ProjectorConfig.positions, usual_side(rows, column))
+        for column in MEDIA_COLUMNS
+        if column in rows.column_names
+    )
+
+
 def projectors(model: Any) -> list[Projector]:
     active = active_components(model)
     return [part for part in active.components.values() if isinstance(part, Projector)] if active else []
 
 
 def marked_rows(configs: dict[str, Any], rows: Iterable[Row]) -> list[Row]:
-    """`rows` with the files in their prompts that components of `configs` read. It checks them, with no weights."""
+    """`rows`, with the files that components of `configs` read in their prompts. It checks them, with no weights."""
     marked, shown = [], placements(configs)
     for number, row in enumerate(rows, 1):
         try:
@@ -47,7 +57,7 @@ def shown_rows(model: Any, rows: Sequence[Row], warn: bool = False) -> list[Row]
         if name not in configs and (count := sum(bool(row.get(column)) for row in rows)):
             logger.warning(f"This model has no {name}, so it answers {count:,} rows without seeing their `{column}`.")
     marked = marked_rows(configs, rows)
-    _encode(model, rows)
+    encode_files(model, rows)
     return marked
 
 
@@ -69,15 +79,6 @@ def shown_prompt(configs: dict[str, Any], prompt: Any, attached: Row) -> Any:
         raise MorphError(f"{str(error)[0].upper()}{str(error)[1:]}.") from None
 
 
-def attach(model: Any, prompt: Any, attached: Row) -> Any:
-    """`shown_prompt`, ready for `model`."""
-    configs = {part.config.name: part.config for part in projectors(model)}
-    check_attached(configs, attached)
-    prompt = shown_prompt(configs, prompt, attached)
-    _encode(model, [attached])
-    return prompt
-
-
 def media_inputs(
     model: Any, tokenizer: Any, prompt: Any, *, images: Any = None, videos: Any = None, raw: bool = False
 ) -> dict[str, Tensor]:
@@ -89,12 +90,16 @@ def media_inputs(
     """
     if isinstance(prompt, str) and tokenizer.chat_template and not raw:
         prompt = [{"role": "user", "content": prompt}]
-    ids = encode_prompt(tokenizer, attach(model, prompt, {IMAGES: images, VIDEOS: videos}))
+    configs, attached = {part.config.name: part.config for part in projectors(model)}, {IMAGES: images, VIDEOS: videos}
+    check_attached(configs, attached)
+    ids = encode_prompt(tokenizer, shown_prompt(configs, prompt, attached))
+    encode_files(model, [attached])
     tensor = torch.tensor([ids], device=model.device)
     return {"input_ids": tensor, "attention_mask": torch.ones_like(tensor)}
 
 
-def _encode(model: Any, rows: Sequence[Row]) -> None:
+def encode_files(model: Any, rows: Sequence[Row]) -> None:
+    """Put the features that `model` needs for `rows` in the cache."""
     for part in projectors(model):
         column = part.config.learns_from
         part.features.store((file for row in rows for file in media_files(column, row.get(column))), model.device)

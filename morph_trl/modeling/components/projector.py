@@ -1,6 +1,6 @@
 """What `multimodal_fusion` and `video_module` share: a file's cached features become its positions' embeddings."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from morph_trl.data.media_ids import MEDIA, MEDIA_COLUMNS, MOST_POSITIONS, key_and_place
-from morph_trl.data.placeholders import SIDES, Placement, usual_side
+from morph_trl.data.media_ids import MEDIA, MEDIA_COLUMNS, MOST_POSITIONS, Placement, key_and_place
+from morph_trl.data.placeholders import SIDES, usual_side
 from morph_trl.errors import MorphError
 from morph_trl.modeling.components.base import Component, ComponentConfig, Host, Pass
 from morph_trl.modeling.vision import Features, encoder_config
@@ -39,7 +39,7 @@ class ProjectorConfig(ComponentConfig):
     def features(self) -> Features:
         raise NotImplementedError
 
-    def fitted(self, rows: Sequence[dict[str, Any]]) -> Self:
+    def fitted(self, rows: Iterable[dict[str, Any]]) -> Self:
         # The adapter stores the encoder's name, which should still lead there from another directory.
         folder = Path(self.encoder).expanduser()
         encoder = str(folder.resolve()) if folder.is_dir() else self.encoder
