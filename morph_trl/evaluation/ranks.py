@@ -75,7 +75,14 @@ def divided_by_row(generate: Callable[..., list[Row]]) -> Callable[..., list[Row
 
     @wraps(generate)
     def divided(
-        model: Any, tokenizer: Any, task: Any, rows: list[Row], decoding: Any, progress: str | None = None
+        model: Any,
+        tokenizer: Any,
+        task: Any,
+        rows: list[Row],
+        decoding: Any,
+        progress: str | None = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> list[Row]:
         def work(places: list[int]) -> list[list[Row]]:
             own, bar = decoding, progress
@@ -83,7 +90,7 @@ def divided_by_row(generate: Callable[..., list[Row]]) -> Callable[..., list[Row
                 seed = int(np.random.SeedSequence([decoding.seed, rank]).generate_state(1)[0])
                 own, bar = replace(decoding, seed=seed), None
             samples: list[list[Row]] = [[] for _ in places]
-            for sample in generate(model, tokenizer, task, [rows[place] for place in places], own, bar):
+            for sample in generate(model, tokenizer, task, [rows[place] for place in places], own, bar, *args, **kwargs):
                 samples[sample["prompt_id"]].append(sample | {"prompt_id": places[sample["prompt_id"]]})
             return samples
 

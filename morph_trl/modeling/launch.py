@@ -18,6 +18,7 @@ from morph_trl.log import logger
 from morph_trl.modeling.hardware import pick_device
 
 FSDP, ZERO_2, ZERO_3 = "FSDP", "ZeRO-2", "ZeRO-3"
+WITHOUT_FSDP = ("cpu", "mps")  # the devices on which accelerate drops its FSDP settings
 _DDP = "accelerate_configs/ddp.yaml"
 _MPI_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 
@@ -85,7 +86,7 @@ def check_launch(args: Any) -> None:
     check_started(args.device)
     _check_joined(args.world_size, args.device)
     kind, launched = sharding(args), "LOCAL_RANK" in os.environ
-    if kind == FSDP and args.device.type in ("cpu", "mps"):
+    if kind == FSDP and args.device.type in WITHOUT_FSDP:
         raise MorphError(
             f"FSDP needs GPUs: on the device {args.device.type}, accelerate would shard nothing. Launch with {_DDP}."
         )
