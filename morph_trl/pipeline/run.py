@@ -2,20 +2,20 @@
 
 import gc
 import time
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from accelerate import PartialState
 from accelerate.utils import release_memory
 
 from morph_trl.compute.allocator import return_freed_memory
 from morph_trl.errors import MorphError
 from morph_trl.evaluation import compare, evaluate, mine
 from morph_trl.evaluation.files import json_lines, write_whole
+from morph_trl.evaluation.ranks import together
 from morph_trl.evaluation.results import conclusion, with_interval
 from morph_trl.log import logger, warnings_only
-from morph_trl.modeling.hardware import peak_memory, pick_device, use_all_cores
+from morph_trl.modeling.hardware import peak_memory, use_all_cores
+from morph_trl.modeling.launch import join_processes
 from morph_trl.modeling.loading import load_model
 from morph_trl.modeling.record import versions
 from morph_trl.pipeline import ledger
@@ -40,8 +40,7 @@ def run_pipeline(pipeline: Pipeline) -> dict[str, Any]:
     """Run what is left to do, write the report, and return the results by stage."""
     start = time.perf_counter()
     use_all_cores()
-    # The other processes wait at a barrier for as long as the first one evaluates or mines.
-    processes = PartialState(cpu=pick_device().type == "cpu", timeout=timedelta(days=1))
+    processes = join_processes()
     check_place(pipeline.folder)
     with explained_disk(pipeline.folder), locked(pipeline.folder, processes.is_main_process):
         with stop_signals(exits=True), warnings_only():  # each stage gives its own account when it runs
@@ -50,7 +49,7 @@ def run_pipeline(pipeline: Pipeline) -> dict[str, Any]:
         return _run_steps(pipeline, processes, start)
 
 
-def _run_steps(pipeline: Pipeline, processes: PartialState, start: float) -> dict[str, Any]:
+def _run_steps(pipeline: Pipeline, processes: Any, start: float) -> dict[str, Any]:
     models, mined, records, stages = {START: pipeline.model}, None, [], []
     evaluations: dict[str, StageRecord] = {}
     for step in pipeline.steps:
@@ -103,7 +102,7 @@ def _run_step(step: Step, model: str | None, folder: Path, mined: Path | None, f
         elif step.kind in ROUTING:
             record = in_step(lambda: _route(step, str(model), folder), first)
         else:
-            record = in_step(lambda: _generate(step, str(model), folder, inputs), first)
+            record = _generate(step, str(model), folder, inputs)
         in_step(lambda: ledger.finish(folder, record), first)
         gc.collect()  # a trainer and its model refer to each other
         release_memory()
@@ -119,6 +118,7 @@ def _train(step: Step, model: str | None, folder: Path, mined: Path | None, chec
     return train(step.stage(model, folder, checkpoint), str(mined) if mined else None)
 
 
+@together()
 def _generate(step: Step, source: str, folder: Path, inputs: dict[str, str]) -> StageRecord:
     start, task = time.perf_counter(), step.task()
     loading = {key.removeprefix("model_"): step.settings[key] for key in LOADING if key in step.settings}

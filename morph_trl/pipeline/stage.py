@@ -45,6 +45,7 @@ from morph_trl.pipeline.policy import (
 from morph_trl.pipeline.progress import Progress
 from morph_trl.pipeline.report import StageRecord, write_report
 from morph_trl.pipeline.rewards import judge_of, load_rewards
+from morph_trl.pipeline.scaling import generates_in_training
 from morph_trl.pipeline.start import starting_model
 from morph_trl.trainers.resuming.disk import explained_disk
 from morph_trl.trainers.resuming.folder import DRAFTS, in_step, locked, move_in
@@ -176,7 +177,7 @@ def _build(stage: Stage, inputs: Inputs, tokenizer: Any, progress: Progress) -> 
 
 def _evaluation(trainer: Any, stage: Stage, inputs: Inputs) -> EvaluationCallback | None:
     """Under `eval_fraction`: generate for the held-out rows, and grade by the task or else against their answers."""
-    if not stage.data.eval_fraction or stage.data.pretrain:
+    if not stage.data.eval_fraction or stage.data.pretrain or not generates_in_training(stage):
         return None
     rows, task = inputs.held_out, inputs.task
     if task is not None:

@@ -13,6 +13,7 @@ from morph_trl.log import logger
 from morph_trl.modeling.components.active import active_components
 from morph_trl.modeling.components.dataset import mark_rows
 from morph_trl.modeling.experts import masks_in_use
+from morph_trl.modeling.launch import cannot_precompute
 from morph_trl.modeling.loading import inference
 from morph_trl.trainers.base import MorphTrainer
 from morph_trl.trainers.config import MorphArguments
@@ -51,7 +52,10 @@ class MorphDPOTrainer(MorphTrainer, DPOTrainer):
             "`sync_ref_model` moves the reference": args.sync_ref_model,
             "the data has images": not {"image", "images"}.isdisjoint(getattr(datasets[0], "column_names", None) or ()),
         }
-        reason = next((reason for reason, holds in obstacles.items() if holds), None)
+        adapted = given.get("peft_config") is not None or hasattr(given["model"], "peft_config")
+        reason = next((reason for reason, holds in obstacles.items() if holds), None) or cannot_precompute(
+            args, adapted
+        )
         if reason and args.precompute_ref_log_probs:
             args.precompute_ref_log_probs = False
             logger.warning(f"`precompute_ref_log_probs` is off, because {reason}: each step scores the reference.")
