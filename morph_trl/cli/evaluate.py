@@ -18,6 +18,7 @@ from morph_trl.cli.tables import (
 from morph_trl.errors import MorphError
 from morph_trl.evaluation.completions import Decoding, first_rows, with_template
 from morph_trl.evaluation.files import check_output, json_lines, write_whole
+from morph_trl.evaluation.latents import read_ablations
 from morph_trl.evaluation.ranks import together
 from morph_trl.evaluation.results import Evaluation, compare, conclusion
 from morph_trl.evaluation.running import evaluate
@@ -50,6 +51,13 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--held_out", action="store_true", help="use only the questions that `eval_fraction` kept out of training"
     )
+    parser.add_argument(
+        "--ablations",
+        nargs="+",
+        metavar="HOW",
+        help="evaluate a latent model again for each: zero, swap, or a number of latents; or none "
+        "(default: zero, swap, and half as many)",
+    )
     own = parser.add_argument_group("with no --task")
     own.add_argument("--split", help="the split of a Hub dataset or a folder (default: test)")
     add_reading_flags(own)
@@ -71,6 +79,8 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
         raise MorphError("With no --task, --data takes one file, folder or Hub id. Put the files in one folder.")
     options = task_options(args.task_options, test_data=args.data)
     names = [name for name in (args.model, args.second) if name]
+    if read_ablations(args.ablations):
+        _check_latent(names)
     if args.output:
         check_output(args.output, [*names, args.verifier, options.get("data"), options.get("test_data")])
     names, evaluator = _on_task(args, names, options) if args.task else _on_references(args, names)
@@ -87,6 +97,13 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
     if args.output:
         write_whole(args.output, json_lines(rows))
     return result
+
+
+def _check_latent(names: list[str]) -> None:
+    from morph_trl.modeling.loading import saved_loop
+
+    if not any(map(saved_loop, names)):
+        raise MorphError(f"--ablations needs a model that `morph-trl latent` has trained, and {names[-1]} is not one.")
 
 
 def _on_task(args: argparse.Namespace, names: list[str], options: dict[str, Any]) -> tuple[list[str], Evaluator]:
@@ -109,7 +126,9 @@ def _on_task(args: argparse.Namespace, names: list[str], options: dict[str, Any]
         check_skills(saved_components(name), rows)
     for tokenizer in tokenizers:
         with_tools(rows, with_template(tokenizer, task.template), task, Toolbox(args.tools, args.max_tool_calls))
-    settings = vars(decoding) | {name: getattr(args, name) for name in ("verifier", "tools", "max_tool_calls")}
+    settings = vars(decoding) | {
+        name: getattr(args, name) for name in ("verifier", "ablations", "tools", "max_tool_calls")
+    }
     return names, lambda model, tokenizer: evaluate(model, tokenizer, task, rows, **settings)
 
 
@@ -158,7 +177,7 @@ def _on_references(args: argparse.Namespace, names: list[str]) -> tuple[list[str
         vocabulary = load_tokenizer(name, trust_remote_code=args.trust_remote_code).get_vocab()
         if not vocabulary.items() <= trained.get_vocab().items():
             logger.warning("The two models have different tokenizers, so their losses per token do not compare.")
-    return names, lambda model, tokenizer: references.evaluate(model, tokenizer, decoding)
+    return names, lambda model, tokenizer: references.evaluate(model, tokenizer, decoding, ablations=args.ablations)
 
 
 def _decoding(task: Any, args: argparse.Namespace) -> Decoding:

@@ -54,11 +54,12 @@ class EvaluationCallback(TrainerCallback):
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **kwargs: Any) -> None:
         model, tokenizer = self.trainer.accelerator.unwrap_model(self.trainer.model), self.trainer.processing_class
+        ablations = None if state.global_step >= state.max_steps else "none"  # of a latent model, at the end only
         with together(self.trainer.accelerator):  # each gets all the rows back, so they agree on the best checkpoint
             if not isinstance(self.task, References):
-                self.last = evaluate(model, tokenizer, self.task, self.rows, **vars(self.decoding))
+                self.last = evaluate(model, tokenizer, self.task, self.rows, **vars(self.decoding), ablations=ablations)
             elif self.rows:  # plain text has no prompts, and the trainer gives its loss
-                self.last = self.task.evaluate(model, tokenizer, self.decoding, loss=False)
+                self.last = self.task.evaluate(model, tokenizer, self.decoding, loss=False, ablations=ablations)
         found = {f"eval_{name}": entry["value"] for name, entry in (self.last.metrics if self.last else {}).items()}
         if added := {name: value for name, value in found.items() if name not in metrics}:
             metrics.update(added)

@@ -17,7 +17,7 @@ from morph_trl.evaluation.documents import ask_about, chat_document
 from morph_trl.log import logger
 from morph_trl.modeling.components import mark
 from morph_trl.modeling.hardware import explained_memory
-from morph_trl.modeling.loading import Source, saved_record
+from morph_trl.modeling.loading import Source, saved_loop, saved_record
 from morph_trl.modeling.saved import saved_components
 from morph_trl.tools.calls import CallFormat
 from morph_trl.tools.exchange import Exchange, tools_for_chat
@@ -53,6 +53,8 @@ class Conversation:
             raise MorphError(f"Unknown skill {skill!r}. Known: {', '.join(known) or 'none; the model has no skills'}.")
         self.skill, self.decoding = skill if skill in own else None, decoding
         self.added = components["scratchpad"].positions if "scratchpad" in components else 0
+        self.loop = saved_loop(path)
+        self.added += self.loop.num_latents if self.loop else 0
         self.raw = record.get("template") == "none"
         self.tokenizer = tokenizer if self.raw else with_template(tokenizer, None)
         self.translates = not self.raw and template_name(self.tokenizer) == "translation"
@@ -64,6 +66,8 @@ class Conversation:
             if system:
                 raise MorphError(f"The model was trained on {what} each line alone, with no system message.")
             logger.info(f"The model was trained on {what} each line alone.")
+        elif self.loop:
+            logger.info(f"The model takes {self.loop.num_latents} latent steps, and answers each line alone.")
         elif system is None and skill in announced:
             system = SKILL_PROMPT.format(skill=skill)
         self.opening: list[Message] = [{"role": "system", "content": system}] if system else []
@@ -88,7 +92,7 @@ class Conversation:
                 logger.info(printable("\n".join(exchange.latest)))
                 stream = self._generate(model, asked + exchange.turns, write)
             said, finished = exchange.turns, exchange.finished
-        if not (self.raw or self.translates):
+        if not (self.raw or self.translates or self.loop):
             self.turns += [question, *said]
         return finished
 

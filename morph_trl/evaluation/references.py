@@ -17,6 +17,7 @@ from morph_trl.data.summary import PHRASES
 from morph_trl.data.templates import TEMPLATES, apply_template, is_named, wraps
 from morph_trl.errors import MorphError
 from morph_trl.evaluation.completions import Decoding, first_rows, with_template
+from morph_trl.evaluation.latents import Ablations, ablate
 from morph_trl.evaluation.measures import VERIFIER, Row
 from morph_trl.evaluation.ranks import divide
 from morph_trl.evaluation.results import Evaluation
@@ -102,7 +103,9 @@ class References(Task):
             return copy
         return with_template(tokenizer, None)
 
-    def evaluate(self, model: Any, tokenizer: Any, decoding: Decoding, loss: bool = True) -> Evaluation:
+    def evaluate(
+        self, model: Any, tokenizer: Any, decoding: Decoding, loss: bool = True, ablations: Ablations = None
+    ) -> Evaluation:
         tokenizer = self.prompted(tokenizer)
         asked = [index for index, question in enumerate(self.questions) if question]
         if asked and (unasked := len(self.examples) - len(asked)):
@@ -124,7 +127,8 @@ class References(Task):
         for row in rows if loss else []:
             row["metrics"]["loss"], row["loss_tokens"] = losses.get(row["prompt_id"], (None, 0))
         rows.sort(key=lambda row: row["prompt_id"])
-        return Evaluation(rows, asdict(decoding) if asked else {}, self._verified(model, tokenizer))
+        whole = Evaluation(rows, asdict(decoding) if asked else {}, self._verified(model, tokenizer))
+        return ablate(model, whole, ablations, lambda: self.evaluate(model, tokenizer, decoding, False, "none"))
 
     def _verified(self, model: Any, tokenizer: Any) -> list[Row]:
         """The labelled answers, right and wrong, as the model's verifier scores them. Empty if it has none."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from morph_trl.evaluation.completions import Decoding, first_rows, with_template
 from morph_trl.evaluation.grading import grade, source_columns, summarise
+from morph_trl.evaluation.latents import Ablations, ablate, read_ablations
 from morph_trl.evaluation.measures import VERIFIER, Row
 from morph_trl.evaluation.ranks import divide, divided_by_row
 from morph_trl.evaluation.results import Evaluation
@@ -30,15 +31,18 @@ def evaluate(
     verifier: str | PathLike[str] | None = None,
     tools: Tools = None,
     max_tool_calls: int = MAX_TOOL_CALLS,
+    ablations: Ablations = None,
 ) -> Evaluation:
     """Evaluate on `rows`, by default the task's test split. One sample is greedy; several use temperature 1.
 
     The model's own verifier, or that of the saved model `verifier`, scores each sample and picks a prompt's best.
     `tools` are the functions that the model may call; by default the calculator, where a row offers it.
+    A latent model is evaluated again for each of `ablations`; by default zero, swap, and half as many latents.
     """
     from morph_trl.evaluation.verifier import Judge, check_judge
 
     decoding = Decoding.of(task, samples, temperature, max_new_tokens, batch_size, seed)
+    read_ablations(ablations)
     chosen = first_rows(task.rows("test") if rows is None else rows, limit)
     tokenizer = with_template(tokenizer, task.template)
     if verifier:
@@ -55,7 +59,12 @@ def evaluate(
         settings["max_source_tokens"] = task.max_source_tokens
         for row in graded:  # with its whole prompt, by which it is paired with that of a model with another tokenizer
             row |= {"prompt": chosen[row["prompt_id"]]["prompt"], "source_cut": row["prompt_id"] in cut}
-    return summarise(task, graded, settings)
+    return ablate(
+        model,
+        summarise(task, graded, settings),
+        ablations,
+        lambda: evaluate(model, tokenizer, task, chosen, **asdict(decoding), ablations="none"),
+    )
 
 
 @divided_by_row
