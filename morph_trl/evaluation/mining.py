@@ -181,6 +181,7 @@ def _training_row(**answers: Row) -> Row:
     for name, sample in answers.items():
         text = sample["completion"]
         row[name] = text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
+        row[name] = sample.get("tool_turns", row[name])  # or the row would teach the answer without its calls
     return row
 
 
