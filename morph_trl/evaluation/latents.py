@@ -6,7 +6,7 @@ from random import Random
 from typing import Any
 
 from morph_trl.errors import MorphError
-from morph_trl.evaluation.ranks import divide, process_count
+from morph_trl.evaluation.ranks import from_each
 from morph_trl.evaluation.results import Evaluation, compare
 from morph_trl.log import logger
 
@@ -66,7 +66,7 @@ def _run(loop: Any, names: list[str], again: Callable[[], Evaluation], seed: int
     if not _REPLACING.keys().isdisjoint(names):  # this run also collects the latents to swap
         with _changed(loop, count, zero):
             results["zero"] = again()
-    for share in divide(lambda _: [dict(latents)], range(process_count())):
+    for share in from_each(dict(latents)):  # each process has seen its own rows only
         latents.update(share)
     # From anywhere among the prompts: a batch holds like ones, whose first steps may be the same.
     order = Random(seed).sample(sorted(latents), len(latents))
