@@ -7,6 +7,9 @@ from transformers import TrainerCallback
 
 SHOWN = {
     "loss": "loss",
+    "lm_loss": "answer loss",
+    "infonce_loss": "InfoNCE",
+    "retrieval_accuracy": "retrieval",
     "mean_token_accuracy": "token accuracy",
     "rewards/accuracies": "preference accuracy",
     "margin": "margin",

@@ -23,6 +23,7 @@ from morph_trl.pipeline.checks import check_pipeline
 from morph_trl.pipeline.claim import check_place
 from morph_trl.pipeline.experts import PICTURE
 from morph_trl.pipeline.options import TRAINERS
+from morph_trl.pipeline.publishing import close_pipeline, open_repositories, publish_step
 from morph_trl.pipeline.report import StageRecord, write_report
 from morph_trl.pipeline.spec import LOADING, ROUTING, START, Pipeline, Step
 from morph_trl.pipeline.stage import train
@@ -45,6 +46,7 @@ def run_pipeline(pipeline: Pipeline) -> dict[str, Any]:
     with explained_disk(pipeline.folder), locked(pipeline.folder, processes.is_main_process):
         with stop_signals(exits=True), warnings_only():  # each stage gives its own account when it runs
             check_pipeline(pipeline)
+        in_step(lambda: open_repositories(pipeline), processes.is_main_process)
         in_step(lambda: ledger.claim(pipeline.folder), processes.is_main_process)
         return _run_steps(pipeline, processes, start)
 
@@ -79,6 +81,7 @@ def _run_steps(pipeline: Pipeline, processes: Any, start: float) -> dict[str, An
     if processes.is_main_process:
         settings = {"model_name_or_path": pipeline.model, "output_dir": str(pipeline.folder)}
         flags = write_report(report, pipeline.title, records, settings, versions())
+    in_step(lambda: close_pipeline(pipeline, evaluations), processes.is_main_process)
     return {
         "stages": stages,
         "conclusion": _conclusion(records),
@@ -109,6 +112,7 @@ def _run_step(step: Step, model: str | None, folder: Path, mined: Path | None, f
         return_freed_memory()
     done = in_step(lambda: ledger.finished(folder, products), first)
     assert done is not None
+    in_step(lambda: publish_step(step, folder), first)
     return done, skipped
 
 

@@ -43,6 +43,7 @@ from morph_trl.pipeline.policy import (
     load_policy,
 )
 from morph_trl.pipeline.progress import Progress
+from morph_trl.pipeline.publishing import measured_in_training, open_repository, publish_stage
 from morph_trl.pipeline.report import StageRecord, write_report
 from morph_trl.pipeline.rewards import judge_of, load_rewards
 from morph_trl.pipeline.scaling import generates_in_training
@@ -70,6 +71,7 @@ def train_alone(stage: Stage) -> None:
         args.resume_from_checkpoint = in_step(lambda: claim.look(asked_settings(stage)), writes)
         record = train(stage, begin=lambda origin: in_step(lambda: claim.begin(origin), writes))
         in_step(lambda: _close(stage, claim, record), writes)
+        in_step(lambda: publish_stage(stage), writes)
 
 
 def _close(stage: Stage, claim: Claim, record: StageRecord) -> None:
@@ -86,6 +88,7 @@ def train(stage: Stage, mined: str | None = None, begin: Begin = lambda origin: 
     start, asked = time.perf_counter(), asked_settings(stage)
     with starting_model(stage) as sizes:
         inputs, tokenizer, pruning = _checked_inputs(stage, mined)
+        in_step(lambda: open_repository(stage), stage.args.should_save)
         origin = {"settings": asked, "digests": in_step(lambda: digests_of(stage, inputs), stage.args.should_save)}
         return begin(origin) or _train(stage, inputs, tokenizer, pruning, origin, sizes, start)
 
@@ -120,7 +123,7 @@ def _train(
     start: float,
 ) -> StageRecord:
     args = stage.args
-    if args.hub_token:  # the trainer would save it with its arguments, and upload that file
+    if args.hub_token:  # the trainer would save it with its arguments
         os.environ["HF_TOKEN"], args.hub_token = args.hub_token, None
     progress = Progress(stage.method.upper(), bar=not args.disable_tqdm)
     trainer = _build(stage, inputs, tokenizer, progress)
@@ -143,7 +146,7 @@ def _train(
     if last and (found := [name for name in _VERIFIER_METRICS if name in last.metrics]):
         shown = ", ".join(f"{name} {with_interval(last.metrics[name])}" for name in found)
         logger.info(f"The verifier on held-out questions, with 95% intervals: {shown}")
-    _save(trainer, stage, inputs, facts)
+    _save(trainer, stage, inputs, facts, measured_in_training(trainer, last))
     settings = shown_settings(stage.given) | {"learning_rate": args.learning_rate}
     return StageRecord(stage.method, stage.method, trainer.state.log_history, last, facts, settings)
 
@@ -196,7 +199,7 @@ def _has_own_rows(stage: Stage) -> bool:
     return not (stage.method == "dpo" and stage.data.dataset_name)
 
 
-def _save(trainer: Any, stage: Stage, inputs: Inputs, facts: dict[str, Any]) -> None:
+def _save(trainer: Any, stage: Stage, inputs: Inputs, facts: dict[str, Any], measured: list[Any]) -> None:
     model, source = trainer.model, stage.model.model_name_or_path
     if "ref" in getattr(model, "peft_config", {}):
         model.delete_adapter("ref")  # TRL's frozen copy of the starting adapter
@@ -221,6 +224,7 @@ def _save(trainer: Any, stage: Stage, inputs: Inputs, facts: dict[str, Any]) -> 
             "resolved_settings": resolved_settings(stage),
             "data_fingerprint": trainer._origin["digests"][DATA],
             "results": facts,
+            "measured": measured,
         }
 
     def write() -> None:
@@ -235,5 +239,3 @@ def _save(trainer: Any, stage: Stage, inputs: Inputs, facts: dict[str, Any]) -> 
                 move_in(draft, folder, last=_OPENED_BY)
 
     in_step(write)
-    if args.push_to_hub:
-        trainer.push_to_hub(commit_message="Model save", revision=args.hub_revision)
