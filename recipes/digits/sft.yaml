@@ -3,7 +3,7 @@
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 task: digits
 output_dir: output/digits-sft
-components: {multimodal_fusion: {size: 56}}
+components: {multimodal_fusion: {size: 84}}
 lora_dropout: 0.0
 activation_checkpointing: false
 learning_rate: 1.0e-3

@@ -102,7 +102,7 @@ class Wiring:
 
     def _run(self, call: Call, state: Pass, options: dict[str, Any]) -> Any:
         try:
-            output = call(**self._inputs(state), components=state, **options)
+            output = call(components=state, **options | self._inputs(state))
             for part in state.parts.values():
                 part.read(output[0], state)
             return output
