@@ -65,6 +65,11 @@ class Saved:
         return loading.load_model(self.path, dtype=self.dtype, trust_remote_code=self.trust_remote_code)[0]
 
     def check_mergeable(self, drop_components: bool = False) -> None:
+        if loading.saved_loop(self.path):
+            raise MorphError(
+                f"{self.path} reasons in latents. That loop cannot be merged, and the weights were not trained to "
+                "answer without it. Serve it with `morph_trl.load_model`."
+            )
         if self.components and not drop_components:
             raise MorphError(
                 f"The adapter {self.path} has MORPH components, which cannot be merged into the base's weights: "

@@ -7,6 +7,7 @@ from datasets import Dataset
 
 from morph_trl.data.holdout import Holdout
 from morph_trl.data.read import read_dataset
+from morph_trl.data.tool_template import show_tools
 from morph_trl.errors import MorphError
 from morph_trl.log import logger
 from morph_trl.modeling.export import PROBE, Saved, check_folder, load_merged, write_model
@@ -15,6 +16,7 @@ from morph_trl.pipeline.recipes import read_columns, read_mapping
 from morph_trl.shipping.gguf import Converter
 from morph_trl.shipping.loss import LossCheck
 from morph_trl.tasks.registry import TASKS, get_task
+from morph_trl.tools.trained import trained_tools
 
 LIMIT = 64
 
@@ -55,6 +57,8 @@ def export(
     if check:
         check.measure(model)
         facts |= check.facts()
+    if trained_tools(saved.tokenizer) and saved.tokenizer.chat_template and show_tools(saved.tokenizer):
+        logger.info("The chat template knew no tools. The exported one writes them as text, as training did.")
     if converter:
         facts = converter.write(model, saved, output, facts)
     else:

@@ -9,6 +9,7 @@ from huggingface_hub import ModelCardData
 from morph_trl.evaluation.results import Evaluation, with_interval
 from morph_trl.shipping.files import on_the_hub
 from morph_trl.shipping.snippet import Published, needs_morph, snippet
+from morph_trl.tools.trained import trained_tools
 
 _METHODS = {
     "sft": "supervised fine-tuning (SFT)",
@@ -18,6 +19,7 @@ _METHODS = {
     "prune": "pruning of experts",
     "export": "export as a plain model",
 }
+_ATTACHED = {"document_module": "--document", "multimodal_fusion": "--image", "video_module": "--video"}
 _LOGGED = ("loss", "reward", "rewards/accuracies", "mean_token_accuracy")
 _OF_SPEED = ("runtime", "per_second", "num_tokens", "preparation_time")
 
@@ -67,6 +69,7 @@ def model_card(model: Published, labels: Labels) -> str:
         ("Weights", _weights(model)),
         ("Components", ", ".join(map(code, model.components))),
         ("Components left out", ", ".join(map(code, record.get("dropped_components", ())))),
+        ("Tools", ", ".join(map(code, trained_tools(model.tokenizer)))),
         ("Data", code(labels.dataset_name) if labels.dataset_name else ""),
     ]
     parts = [
@@ -76,6 +79,7 @@ def model_card(model: Published, labels: Labels) -> str:
         "## Use",
         *_notes(model),
         f"```python\n{snippet(model)}\n```",
+        *_further_uses(model),
         "## Results",
         _results(record.get("measured") or []),
         *_section("The run", record["results"]),
@@ -105,7 +109,26 @@ def _notes(model: Published) -> list[str]:
         notes.append(f"This model needs the package `morph_trl` to run: {reason}.")
     if model.adapter and base and not on_the_hub(base):
         notes.append(f"Its base is a folder that is not in this repository. Put a copy of it at {code(base)}.")
+    notes += [
+        f"The encoder of {code(name)} is a folder that is not in this repository. Put a copy of it at {code(encoder)}."
+        for name, options in (model.adapter.get("components") or {}).items()
+        if not on_the_hub(encoder := options.get("encoder", ""))
+    ]
     return notes
+
+
+def _further_uses(model: Published) -> list[str]:
+    uses = [
+        f"To ask about a file: {code(f'morph-trl chat {model.repo} {flag} FILE')}."
+        for name, flag in _ATTACHED.items()
+        if name in model.components
+    ]
+    if trained_tools(model.tokenizer):
+        uses.append(
+            "`morph_trl` shows the model its tools as in training, and runs its calls. For another server, "
+            "`morph-trl export` writes a model whose chat template takes `tools`."
+        )
+    return uses
 
 
 def _results(measured: list[dict[str, Any]]) -> str:

@@ -10,6 +10,7 @@ from transformers.dynamic_module_utils import get_relative_import_files
 
 from morph_trl.errors import MorphError
 from morph_trl.modeling.experts import MASKS
+from morph_trl.modeling.latent.loop import LATENT_FILE
 from morph_trl.modeling.loading import saved_record
 from morph_trl.modeling.record import RECORD
 
@@ -18,7 +19,7 @@ _WEIGHTS = ("adapter_model.safetensors", "model.safetensors", "model-*-of-*.safe
 # These may name a base model or an encoder, so they go up as `public_config` rewrites them.
 _CONFIGS = (ADAPTER, "config.json", "tokenizer_config.json", "processor_config.json", "*preprocessor_config.json")
 _OTHERS = (
-    *("model.safetensors.index.json", "generation_config.json", MASKS),
+    *("model.safetensors.index.json", "generation_config.json", MASKS, LATENT_FILE),
     *("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt"),
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),

@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 from morph_trl.errors import MorphError
 from morph_trl.log import logger
 from morph_trl.modeling.loading import adapter_base
+from morph_trl.modeling.saved import saved_components
 from morph_trl.shipping.card import Labels, model_card
 from morph_trl.shipping.files import (
     ADAPTER,
@@ -143,15 +144,18 @@ def push(
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
         raise MorphError(f"Cannot open the tokenizer in {folder}. Save it there.\n{_cause(error)}") from error
-    warn_of_local_base(base_model or adapter_base(folder))
+    warn_of_folders(adapter_base(folder) and (base_model or adapter_base(folder)), saved_components(folder))
     repository = repository.open()
     upload = Upload.of(folder, repository, tokenizer, base_model=base_model, trust_remote_code=trust_remote_code)
     commit = upload.publish(repository, "Publish the model")
     return {"repo": repository.name, "url": str(commit.repo_url), "commit": commit.oid, "files": sorted(upload.files)}
 
 
-def warn_of_local_base(base: str | None) -> None:
-    """`base` is the model under an adapter that is going to be published."""
+def warn_of_folders(base: str | None, components: dict[str, Any]) -> None:
+    """For an adapter that is going to be published: `base` is the model under it, and `components` are configs."""
+    for encoder in {getattr(config, "encoder", "") for config in components.values()}:
+        if not on_the_hub(name := public_name(encoder)):
+            logger.warning(f"The encoder {encoder} is not published. The adapter will look for it at {name}.")
     if base and not on_the_hub(name := public_name(base)):
         logger.warning(
             f"The base model is the folder {base}. Neither it nor its path is published, so the adapter will look for "

@@ -9,6 +9,7 @@ from morph_trl.data.masks import opening_ids
 from morph_trl.data.templates import stop_token_ids, template_name
 from morph_trl.errors import MorphError
 from morph_trl.log import logger
+from morph_trl.tools.trained import trained_tools
 
 _SLOT = re.compile("\ue000(\\d)\ue001")
 _ROLES = {"s": "system", "u": "user", "a": "assistant"}
@@ -66,6 +67,8 @@ def modelfile(gguf: str, tokenizer: Any, raw: bool) -> str:
             "The chat template does not fit Ollama's form, so the Modelfile has no TEMPLATE. Add one, or Ollama will "
             "guess. llama.cpp uses the template in the GGUF file."
         )
+    if trained_tools(tokenizer):
+        logger.warning("The Modelfile shows no tools. llama.cpp's server does, by the template in the GGUF file.")
     stops = tokenizer.convert_ids_to_tokens(stop_token_ids(tokenizer))
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and '"' not in stop]
     return "\n".join([*lines, "PARAMETER repeat_penalty 1", ""])  # Ollama's default would change greedy answers

@@ -5,6 +5,7 @@ from typing import Any
 
 from morph_trl.data.templates import stop_token_ids, template_name
 from morph_trl.modeling.experts import MASKS
+from morph_trl.modeling.latent.loop import LATENT_FILE
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ def needs_morph(model: Published) -> str | None:
     """Why stock Transformers and PEFT cannot run the model, if they cannot."""
     if model.components:
         return "PEFT alone does not know its components"
+    if LATENT_FILE in model.files:
+        return "Transformers and PEFT alone would skip its latent steps"
     if MASKS in model.files:
         return f"Transformers alone would route to the experts that `{MASKS}` masks"
     return None

@@ -7,9 +7,11 @@ from typing import Any
 
 from morph_trl.errors import MorphError
 from morph_trl.log import logger
-from morph_trl.modeling.loading import four_bit_record
+from morph_trl.modeling.latent.wiring import latent_loop
+from morph_trl.modeling.loading import four_bit_record, saved_record
+from morph_trl.modeling.record import write_record
 from morph_trl.shipping.card import Labels, logged
-from morph_trl.shipping.hub import Repository, Upload, warn_of_local_base
+from morph_trl.shipping.hub import Repository, Upload, warn_of_folders
 
 _SETTINGS = ("learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps", "seed")
 
@@ -21,7 +23,7 @@ class Publishing:
         if self.is_world_process_zero():
             self.hub_model_id = self._repository(token=token, private=private).open().name
             if hasattr(self.model, "peft_config"):
-                warn_of_local_base(self.model.name_or_path)
+                warn_of_folders(self.model.name_or_path, getattr(self.model.active_peft_config, "components", {}))
             if self.args.hub_strategy in ("checkpoint", "all_checkpoints"):
                 logger.warning("Checkpoints are published without the optimizer's state, which is a pickle.")
 
@@ -44,7 +46,9 @@ class Publishing:
         repository = self._repository(name=self.hub_model_id, token=token, revision=revision, private=private)
         if repository.revision != self.args.hub_revision:
             repository.open()
-        upload = self._upload(Path(self.args.output_dir), repository, kept_step(self), Labels(**labels))
+        folder = Path(self.args.output_dir)
+        write_record(folder, saved_record(folder) | self._known(kept_step(self)))  # `morph-trl push` reads it too
+        upload = self._upload(folder, repository, labels=Labels(**labels))
         arguments = (repository, commit_message or "End of training")
         return upload.publish(*arguments) if blocking else ThreadPoolExecutor(1).submit(upload.publish, *arguments)
 
@@ -57,7 +61,7 @@ class Publishing:
         repository = self._repository(name=self.hub_model_id)
         copies = {"checkpoint": ["last-checkpoint/"], "all_checkpoints": [f"checkpoint-{step}/"]}
         try:
-            upload = self._upload(folder, repository, step, Labels())
+            upload = self._upload(folder, repository, known=self._known(step))
             for under in ("", *copies.get(strategy.value, ())):
                 upload.send(repository, f"Training in progress, step {step}", under)
         except MorphError as error:
@@ -66,18 +70,21 @@ class Publishing:
     def _repository(self: Any, **given: Any) -> Repository:
         return replace(Repository.of(self.args), **{key: value for key, value in given.items() if value is not None})
 
-    def _upload(self: Any, folder: Path, repository: Repository, step: int, labels: Labels) -> Upload:
-        known = {
-            "method": self.method,
+    def _known(self: Any, step: int) -> dict[str, Any]:
+        """Keys of a record, for the weights of `step`."""
+        return {
+            "method": "latent" if latent_loop(self.model) else self.method,
             "base_model": self.model.name_or_path,
             "four_bit": four_bit_record(getattr(self.model.config, "quantization_config", None)),
             "settings": {name: getattr(self.args, name) for name in _SETTINGS},
             "results": {"steps": step},
             "measured": logged(self.state.log_history, step),
         }
+
+    def _upload(self: Any, folder: Path, repository: Repository, **options: Any) -> Upload:
         tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
         trust = bool(getattr(self.args, "trust_remote_code", False))
-        return Upload.of(folder, repository, tokenizer, known=known, labels=labels, trust_remote_code=trust)
+        return Upload.of(folder, repository, tokenizer, trust_remote_code=trust, **options)
 
 
 def kept_step(trainer: Any) -> int:
