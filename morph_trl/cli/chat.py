@@ -28,6 +28,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--skill", help="one of the `skill_token`s that the model was trained on")
     parser.add_argument("--system", metavar="TEXT", help="the system message (default: as in training)")
     parser.add_argument("--document", metavar="FILE", help="a text, Markdown or PDF file to ask about")
+    parser.add_argument("--image", metavar="FILE", action="append", help="an image to ask about; repeat it for more")
+    parser.add_argument("--video", metavar="FILE", action="append", help="a video to ask about; repeat it for more")
     parser.add_argument("--temperature", type=float, default=0.0, help="default: 0 (greedy)")
     parser.add_argument("--max_new_tokens", type=int, default=512, help="of one answer (default: 512)")
     parser.add_argument("--seed", type=int, default=0, help="for sampling (default: 0)")
@@ -49,7 +51,14 @@ def _chat(args: argparse.Namespace) -> None:
     toolbox = Toolbox(args.tools, args.max_tool_calls)
     tokenizer = loading.load_tokenizer(args.model, trust_remote_code=args.trust_remote_code)
     conversation = Conversation(
-        args.model, tokenizer, decoding, args.skill, args.system, toolbox, document=args.document
+        args.model,
+        tokenizer,
+        decoding,
+        args.skill,
+        args.system,
+        toolbox,
+        document=args.document,
+        attached={"images": args.image, "videos": args.video},
     )
     model, _ = loading.load_model(
         args.model, dtype=args.dtype, load_in_4bit=args.load_in_4bit, trust_remote_code=args.trust_remote_code

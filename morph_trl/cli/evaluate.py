@@ -147,6 +147,7 @@ def _on_references(args: argparse.Namespace, names: list[str]) -> tuple[list[str
     from morph_trl.data.attached_files import with_files_checked
     from morph_trl.data.read import accepted, read_source
     from morph_trl.evaluation.references import References
+    from morph_trl.modeling.components.media import marked_rows
     from morph_trl.modeling.loading import base_of, load_tokenizer, saved_template
     from morph_trl.modeling.saved import check_skills, saved_components
 
@@ -167,6 +168,7 @@ def _on_references(args: argparse.Namespace, names: list[str]) -> tuple[list[str
     )
     for name in names:
         check_skills(saved_components(name), references.examples)
+        marked_rows(saved_components(name), references.examples)
     decoding = _decoding(references, args)
     if len(names) == 1 and not args.skip_base:
         if base := base_of(names[0]):

@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -109,6 +110,11 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
         local: dict[str, Any] = {"config": None} if Path(args.eval_data).expanduser().exists() else {}
         held_out = read_dataset(args.eval_data, split=args.eval_split or "test", **options | local)
     tokenizer = load_tokenizer(args.model, trust_remote_code=args.trust_remote_code)
+    if method == "sft" and not {"images", "videos"}.isdisjoint(reading.dataset.column_names):
+        from morph_trl.modeling.components.media import usual_placements
+        from morph_trl.modeling.saved import saved_components
+
+        settings = replace(settings, media=usual_placements(saved_components(args.model), reading.dataset))
     return inspect_reading(reading, tokenizer, method, settings, args.show, held_out)
 
 

@@ -26,7 +26,7 @@ from morph_trl.errors import MorphError
 VERSION = 1
 MAX_PROBLEMS = 1000
 _BATCH_ROWS, _BATCH_CHARACTERS = 2000, 1 << 23
-_READERS = "attachments cache files json_rows layout lines names shapes sources table_rows turns"
+_READERS = "attachments cache files json_rows layout lines media_rows names shapes sources table_rows turns"
 
 Layouts = dict[int, dict[str, Layout]]  # by file, then by family
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from os.path import commonprefix
@@ -9,6 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from morph_trl.data.chat import Ending, Message, as_messages, ending, fit, render
 from morph_trl.data.masks import IGNORE, Marked, is_answer, mark_chat, tokenize
+from morph_trl.data.media_ids import MEDIA
+from morph_trl.data.media_rows import media_digests, with_paths
+from morph_trl.data.placeholders import unfilled, with_markers
+from morph_trl.data.problems import BrokenRow
 from morph_trl.data.settings import Settings
 from morph_trl.errors import MorphError
 
@@ -45,6 +50,9 @@ def digest(value: Any) -> int:
 
 def question_digest(row: Row, text_field: str) -> int:
     """A hash of what a row asks, whatever its type, system turn or spacing; 0 if that cannot be told."""
+    if files := media_digests(row):  # the same words ask something else of each image
+        with suppress(BrokenRow):
+            row = with_paths(row)
     for column in ("prompt", "messages", "conversations", "chosen", text_field, "input_ids"):
         if not row.get(column):
             continue
@@ -55,7 +63,7 @@ def question_digest(row: Row, text_field: str) -> int:
         except MorphError:
             return 0
         asked = [" ".join(turn["content"].split()) for turn in turns if turn["role"] == "user"]
-        return digest(asked) if any(asked) else 0
+        return digest(asked + files) if any(asked + files) else 0
     return 0
 
 
@@ -105,6 +113,9 @@ class Encoder:
             if not self.settings.keep_wrong:
                 raise _LeftOut("bad_label", "the answer is labelled as bad")
             example.notes["wrong"] = "the answer is labelled as bad, and trains the verifier only"
+        if warning := unfilled(row, self.settings.media, self.settings.dataset_text_field):
+            example.notes["placeholder"] = warning
+        row = with_markers(row, self.settings.media, self.settings.dataset_text_field)
         if self.form == "tokens":
             ids, labels = self._given_tokens(row)
             if len(ids) != len(labels):
@@ -196,6 +207,9 @@ class Encoder:
     def _finish(self, example: Example, ids: list[int], labels: list[int]) -> None:
         if self.settings.completion_only_loss is False and self.form != "tokens":
             labels = ids
+        if has_media := max(ids, default=0) >= MEDIA:
+            labels = [IGNORE if label >= MEDIA else label for label in labels]
+        lost = ids[: self.settings.window.start or 0] if has_media else []
         # The first token is never predicted, and the template's newline after the last answer is no loss to cut.
         wanted = len(labels[1:]) - labels[1:].count(IGNORE)
         if not wanted:
@@ -207,6 +221,8 @@ class Encoder:
         size = f"{example.length} tokens against a max_length of {self.settings.max_length}"
         if not example.trained:
             return example.leave_out("cut_off", f"the whole answer is cut off: {size}")
+        if max(lost, default=0) >= MEDIA:
+            return example.leave_out("cut_media", f"an image or a video is cut off: {size}")
         if self.settings.truncation_mode == "keep_end" and len(ids) < example.length:
             example.notes["cut"] = f"the start is cut off: {size}"
         elif len(ids) < needed:

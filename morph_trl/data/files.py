@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -18,7 +18,7 @@ from morph_trl.data.lines import (
     numbered,
     open_text,
 )
-from morph_trl.data.names import KNOWN, canonical
+from morph_trl.data.names import KNOWN, canonical, fold
 from morph_trl.data.problems import BrokenRow, Problem, quote
 from morph_trl.data.table_rows import table_rows
 from morph_trl.errors import MorphError
@@ -98,11 +98,13 @@ def encoding_of(path: Path, encoding: str | None) -> str | None:
         raise MorphError(f"Cannot read {path}: {error}.") from None
 
 
-def file_records(path: Path, encoding: str | None, names: Iterable[str] = ()) -> Iterator[Record | Problem]:
+def file_records(
+    path: Path, encoding: str | None, names: Iterable[str] = (), media: Collection[str] = ()
+) -> Iterator[Record | Problem]:
     """Every row of one file, as a Record or as the Problem that keeps it from being one."""
     suffix = format_of(path)
     if encoding is None:
-        yield from as_records(str(path), _parquet_rows(path))
+        yield from as_records(str(path), _parquet_rows(path, media))
         return
     try:
         stream = open_text(path, encoding)
@@ -167,33 +169,35 @@ def _text_row(text: str) -> dict[str, str] | BrokenRow:
         return broken
 
 
-def _parquet_rows(path: Path) -> Rows:
+def _parquet_rows(path: Path, media: Collection[str]) -> Rows:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
         with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
-            batches = file.iter_batches(256, columns=text_columns(str(path), file.schema_arrow))
-            yield from arrow_rows(row for batch in batches for row in batch.to_pylist())
+            batches = file.iter_batches(256, columns=text_columns(str(path), file.schema_arrow, media))
+            yield from arrow_rows((row for batch in batches for row in batch.to_pylist()), media)
     except (pa.ArrowException, OSError) as error:
         raise MorphError(f"Cannot read {path} as Parquet: {error}") from None
 
 
-def text_columns(source: str, schema: Any) -> list[str]:
-    """The columns of an Arrow schema that hold no images, sound or other bytes."""
-    binary = [field.name for field in schema if "binary" in str(field.type)]
+def text_columns(source: str, schema: Any, media: Collection[str] = ()) -> list[str]:
+    """The columns of an Arrow schema that hold no bytes, and those whose folded names are in `media`."""
+    binary = [field.name for field in schema if "binary" in str(field.type) and fold(field.name) not in media]
     if binary:
         logger.warning("%s: left out the columns that hold bytes, not text: %s", source, ", ".join(map(quote, binary)))
+        for name in [name for name in binary if media and fold(name) in ("image", "video")]:
+            logger.warning("To show the model %s, give `columns` as '{%ss: %s}'.", quote(name), fold(name), fold(name))
     return [name for name in schema.names if name not in binary]
 
 
-def arrow_rows(rows: Iterable[dict[str, Any]]) -> Rows:
+def arrow_rows(rows: Iterable[dict[str, Any]], media: Collection[str] = ()) -> Rows:
     """Rows that come from Arrow as JSON values, within the same limits as those of a text file."""
     for number, row in enumerate(rows, 1):
         try:
             check_depth(row)
             sizes: list[int] = []
-            plain = {key: _plain(value, sizes) for key, value in row.items()}
+            plain = {key: value if fold(key) in media else _plain(value, sizes) for key, value in row.items()}
             yield number, plain if sum(sizes) <= MAX_ROW else BrokenRow(TOO_LONG)
         except BrokenRow as broken:
             yield number, broken

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import asdict
+from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from morph_trl.data.attachments import DOCUMENT
 from morph_trl.data.masks import IGNORE
+from morph_trl.data.media_ids import decode_with_media
 from morph_trl.data.prepare import Settings, Summary, survey
 from morph_trl.data.problems import Problem
 from morph_trl.data.read import Reading
@@ -31,7 +33,7 @@ def parts(tokenizer: PreTrainedTokenizerBase, ids: list[int], labels: list[int])
     for trained, run in groupby(label != IGNORE for label in labels):
         end += len(list(run))
         # Decoded from the start, since a decoder may drop the space that opens a text.
-        text = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
+        text = decode_with_media(partial(tokenizer.decode, clean_up_tokenization_spaces=False), ids[:end])
         found.append({"text": text[shown:], "trained": trained})
         shown = len(text)
     return found
@@ -63,6 +65,9 @@ def inspect_reading(
         problems.append(Problem(reading.source, None, "nothing_left", "there is no row to train on", True))
     if DOCUMENT in reading.dataset.column_names and summary.form not in ("", "text", "tokens"):
         summary.notes.append("each `document` was opened; training adds its best parts, which are not counted here")
+    if method != "sft" and "images" in reading.dataset.column_names:
+        message = f"`images` are read in SFT only; for {method.upper()}, remove them or give `--components none`"
+        problems.append(Problem(reading.source, None, "images", message, True))
     problems += summary.problems
     problems.sort(key=lambda problem: (not problem.error, problem.file or "", problem.line or 0))
     unread = Counter({kind: reading.counts[kind] for kind in ("broken", "unreadable")})

@@ -13,6 +13,7 @@ from datasets import Dataset, Features, IterableDataset, List, Value
 
 from morph_trl.data.accounts import NUMBERS, STREAM_SAMPLE, Tally, account, eval_questions
 from morph_trl.data.examples import Encoder, Row, digest, question_digest
+from morph_trl.data.placeholders import media_state
 from morph_trl.data.settings import OUTPUTS, Settings, form_of
 from morph_trl.data.summary import Locate, Summary
 from morph_trl.data.templates import (
@@ -82,7 +83,7 @@ def survey(
     carried = [column for column in (*CARRIED.get(encoder.form, ()), *settings.carried) if column in rows[0]]
 
     if streamed:
-        table = Dataset.from_dict(_encode_rows(rows, encoder, outputs, []), features=_features(outputs))
+        table = Dataset.from_dict(_encode_rows(rows, encoder, outputs, []), features=_features(outputs, settings))
         summary.sampled = len(rows) == STREAM_SAMPLE
     else:
         table = _encode_cached(dataset, encoder, outputs, carried)
@@ -144,9 +145,9 @@ def _plan(
     return Encoder(tokenizer, form, settings, wrap), summary
 
 
-def _features(outputs: tuple[str, ...]) -> Features:
+def _features(outputs: tuple[str, ...], settings: Settings) -> Features:
     return Features(
-        {name: List(Value("int32")) for name in outputs}
+        {name: List(Value("int64" if settings.media else "int32")) for name in outputs}
         | {name: Value("int64") for name in NUMBERS}
         | {"left_out": Value("string"), "notes": Value("string")}
     )
@@ -189,7 +190,7 @@ def _encode_cached(dataset: Dataset, encoder: Encoder, outputs: tuple[str, ...],
         batch_size=BATCH,
         writer_batch_size=BATCH,
         remove_columns=dataset.column_names,
-        features=Features(_features(outputs) | {name: dataset.features[name] for name in carried}),
+        features=Features(_features(outputs, encoder.settings) | {name: dataset.features[name] for name in carried}),
         cache_file_name=file,
         new_fingerprint=key,
         num_proc=encoder.settings.num_proc,
@@ -207,11 +208,12 @@ def _cache_key(dataset: Dataset, encoder: Encoder) -> str:
     vocabulary = backend.to_str() if backend is not None else sorted(tokenizer.get_vocab().items())
     code = [
         Path(__file__).with_name(f"{name}.py").read_bytes()
-        for name in ("chat", "masks", "examples", "settings", "prepare")
+        for name in ("chat", "masks", "examples", "settings", "prepare", "placeholders", "media_ids", "media_rows")
     ]
     settings = replace(encoder.settings, num_proc=None, skip_broken=False, template=None)
     tokens = (vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens, sample)
-    return f"{digest((dataset._fingerprint, encoder.form, encoder.wrap, settings, tokens, code)):016x}"
+    rows = (dataset._fingerprint, media_state(dataset, settings.media))
+    return f"{digest((rows, encoder.form, encoder.wrap, settings, tokens, code)):016x}"
 
 
 class _Stream:

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from morph_trl.data.media_ids import Placement
 from morph_trl.data.templates import check_name
 from morph_trl.errors import MorphError, unknown
 
@@ -27,6 +28,7 @@ class Settings:
     skip_broken: bool = False
     carried: tuple[str, ...] = ()  # columns that prepared rows keep, for an adapter's components
     keep_wrong: bool = False  # keep answers labelled as bad, for a verifier. The caller must clear their labels
+    media: tuple[Placement, ...] = ()  # the columns of files that the model is shown
 
     def __post_init__(self) -> None:
         check_name(self.template)

@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from morph_trl.data.attachments import IMAGES, VIDEOS, as_list
 from morph_trl.data.json_rows import CHATML
+from morph_trl.data.media_rows import with_paths
 from morph_trl.data.names import CONVERSATIONS, GOLD, LABELS, PAIRS, PROMPTS, RESPONSES, canonical, fold
 from morph_trl.data.problems import BrokenRow, quote
 from morph_trl.data.turns import Message, as_messages, as_text, as_tools, parse_chatml
@@ -40,6 +40,7 @@ def recognise(data: Mapping[str, Any], columns: Mapping[str, str] | None = None)
     if len(rest) < len(data):
         raise BrokenRow("two columns differ only in letter case or spaces")
     aside = _apply_mapping(rest, columns) if columns else {}
+    rest = with_paths(rest)
     shape, fields = _shape(rest, columns or ())
     if "completion" in fields or "messages" in fields or "text" in fields:
         _label(rest, fields)
@@ -48,7 +49,6 @@ def recognise(data: Mapping[str, Any], columns: Mapping[str, str] | None = None)
             fields["tools"] = tools
     elif "text" not in fields:
         rest.pop("tools", None)
-    rest |= {column: as_list(rest[column], column) for column in (IMAGES, VIDEOS) if column in rest}
     extras = {}
     for key, value in (aside | rest).items():
         if value is not None:

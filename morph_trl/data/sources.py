@@ -20,6 +20,7 @@ from morph_trl.data.files import (
     file_records,
     text_columns,
 )
+from morph_trl.data.media_rows import media_names, undecoded
 from morph_trl.data.names import canonical, fold
 from morph_trl.data.problems import BrokenRow, Problem, quote
 from morph_trl.data.shapes import Row, recognise
@@ -49,13 +50,14 @@ class Source:
         if columns and not (isinstance(columns, Mapping) and all(isinstance(v, str) for v in columns.values())):
             raise MorphError("`columns` maps our names to yours, as in {'prompt': 'en', 'completion': 'vi'}.")
         self.columns = {canonical(target): name for target, name in (columns or {}).items()}
+        self.media = media_names(self.columns)
         self.hub: Any = None
         self.encodings: dict[str, str] = {}
         self.named_encoding = encoding
         if isinstance(source, str) and _is_hub_id(source):
             if encoding:
                 raise MorphError(f"`encoding` is for text files, and {source!r} is a Hub id. Leave it out.")
-            self.hub, self.files = _load_hub(source, config, split, streaming), [source]
+            self.hub, self.files = _load_hub(source, config, split, streaming, self.media), [source]
             return
         if re.fullmatch(r"[\w-]+", self.name) and not Path(self.name).exists():
             raise MorphError(f"There is no file or folder {self.name!r}. A Hub id has the form 'owner/name'.")
@@ -119,8 +121,8 @@ class Source:
 
     def _records(self, file: str) -> Iterator[Record | Problem]:
         if self.hub is not None:
-            return as_records(file, arrow_rows(self.hub))
-        return file_records(Path(file), self.encodings.get(file), self.columns.values())
+            return as_records(file, arrow_rows(self.hub, self.media))
+        return file_records(Path(file), self.encodings.get(file), self.columns.values(), self.media)
 
 
 def has_split(source: str, split: str) -> bool:
@@ -165,7 +167,7 @@ def _is_hub_id(name: str) -> bool:
     return bool(_HUB_ID.fullmatch(name)) and not _FILE_NAME.fullmatch(name) and not Path(name).parent.exists()
 
 
-def _load_hub(name: str, config: str | None, split: str, streaming: bool) -> Any:
+def _load_hub(name: str, config: str | None, split: str, streaming: bool, media: set[str]) -> Any:
     try:
         dataset = datasets.load_dataset(name, config, split=split, streaming=streaming)
     except Exception as error:  # The library raises many types here, from the network's to ValueError.
@@ -174,4 +176,4 @@ def _load_hub(name: str, config: str | None, split: str, streaming: bool) -> Any
         ) from error
     if dataset.features is None:
         return dataset
-    return dataset.select_columns(text_columns(name, dataset.features.arrow_schema))
+    return undecoded(dataset.select_columns(text_columns(name, dataset.features.arrow_schema, media)))

@@ -16,6 +16,7 @@ from morph_trl.evaluation.completions import Decoding, with_template
 from morph_trl.evaluation.documents import ask_about, chat_document
 from morph_trl.log import logger
 from morph_trl.modeling.components import mark
+from morph_trl.modeling.components.media import check_attached, encode_files, shown_prompt
 from morph_trl.modeling.hardware import explained_memory
 from morph_trl.modeling.loading import Source, saved_loop, saved_record
 from morph_trl.modeling.saved import saved_components
@@ -44,9 +45,12 @@ class Conversation:
         system: str | None = None,
         toolbox: Toolbox | None = None,
         document: str | None = None,
+        attached: dict[str, Any] | None = None,
     ) -> None:
         self.document = None if document is None else chat_document(document)
         record, components = saved_record(path), saved_components(path)
+        self.components, self.attached = components, attached or {}  # `images` and `videos`, in every prompt
+        check_attached(components, self.attached)
         own = components["skill_module"].skills if "skill_module" in components else ()
         announced = record.get("announced_skills", ())  # in a system message, which LoRA alone can learn from too
         if skill is not None and skill not in (known := sorted({*own, *announced})):
@@ -98,6 +102,7 @@ class Conversation:
 
     def _generate(self, model: Any, latest: list[Message], write: Callable[[str], None]) -> "TextStream":
         """One turn of the model's. `latest` are the user's message, and any calls and results since."""
+        encode_files(model, [self.attached])
         ids, room = self._prompt(latest, getattr(model.config, "max_position_embeddings", None))
         stops = self.form.stops if self.form else stop_token_ids(self.tokenizer)
         temperature = self.decoding.temperature
@@ -125,7 +130,8 @@ class Conversation:
         starts = [*(place for place, turn in enumerate(self.turns) if turn["role"] == "user"), len(self.turns)]
         while True:
             turns = [*self.opening, *self.turns[starts[forgotten] :], *latest]
-            ids = encode_prompt(self.tokenizer, latest[0]["content"] if self.raw else turns, list(self.tools.values()))
+            prompt = shown_prompt(self.components, latest[0]["content"] if self.raw else turns, self.attached)
+            ids = encode_prompt(self.tokenizer, prompt, list(self.tools.values()))
             room = context - len(ids) - self.added if context else wanted
             if not context or room >= min(wanted, context // 4) or starts[forgotten] == len(self.turns):
                 break

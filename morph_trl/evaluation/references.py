@@ -13,6 +13,7 @@ from sacrebleu.metrics import CHRF
 from morph_trl.data.chat import as_messages
 from morph_trl.data.examples import Encoder, Settings, digest
 from morph_trl.data.masks import IGNORE
+from morph_trl.data.media_rows import with_paths
 from morph_trl.data.summary import PHRASES
 from morph_trl.data.templates import TEMPLATES, apply_template, is_named, wraps
 from morph_trl.errors import MorphError
@@ -47,7 +48,7 @@ class References(Task):
     ) -> None:
         if dataset is None:
             raise MorphError("Evaluation needs a task, or held-out rows with answers.")
-        rows = first_rows(dataset, limit)
+        rows = [with_paths(row) for row in first_rows(dataset, limit)]
         good = [row for row in rows if _verdict(row) is not False]
         if not good:
             raise MorphError("Every row's answer is labelled as bad, so there is nothing to compare with.")
@@ -148,11 +149,12 @@ class References(Task):
         from morph_trl.compute.scoring import sequence_log_probs
         from morph_trl.evaluation.documents import show_documents
         from morph_trl.modeling.components import component_names, using_skill
+        from morph_trl.modeling.components.media import shown_rows
 
         form = next((name for name in ("text", "messages") if name in self.examples[0]), "prompt_completion")
         context = getattr(model.config, "max_position_embeddings", None)
         shown = [own.row for own in show_documents(model, tokenizer, self.examples, quiet=True)]
-        encoded = Encoder(tokenizer, form, Settings(max_length=context), wrap=False)(shown)
+        encoded = Encoder(tokenizer, form, Settings(max_length=context), wrap=False)(shown_rows(model, shown))
         for kind, count in Counter(e.left_out or "cut" for e in encoded if e.left_out or "cut" in e.notes).items():
             fate = "counted as far as they fit" if kind == "cut" else "left out"
             logger.warning(f"In the loss, {fate}: {count:,} rows {PHRASES[kind]} (the model's context: {context}).")
@@ -178,7 +180,7 @@ def _verdict(row: Row) -> bool | None:
 
 def _beside(row: Row) -> Row:
     """What a prompt needs besides its text."""
-    return {name: row[name] for name in ("tools", "skill_token", "document") if row.get(name)}
+    return {name: row[name] for name in ("tools", "skill_token", "document", "images", "videos") if row.get(name)}
 
 
 def _example(row: Row, wrap: bool) -> Row:

@@ -79,11 +79,12 @@ def generate_and_grade(
 ) -> list[Row]:
     """A graded row for each sample of each of `rows`. A row's own `completion` is kept as `gold`."""
     from morph_trl.evaluation.documents import add_document_metrics, show_documents
+    from morph_trl.modeling.components.media import shown_rows
 
     toolbox = toolbox or Toolbox()
     rows = with_tools(rows, tokenizer, task, toolbox)
     shown = show_documents(model, tokenizer, rows)
-    asked = [own.row for own in shown]
+    asked = shown_rows(model, [own.row for own in shown], warn=True)
     answers = answers_to(model, tokenizer, asked, decoding, toolbox, progress, getattr(task, "grades_calls", False))
     completions, finished = [answer.text for answer in answers], [answer.finished for answer in answers]
     ids = [index for index in range(len(rows)) for _ in range(decoding.samples)]

@@ -12,6 +12,7 @@ from morph_trl.evaluation.completions import with_template
 from morph_trl.evaluation.documents import show_documents
 from morph_trl.evaluation.measures import Row
 from morph_trl.modeling.components import component_names, verifier_probabilities
+from morph_trl.modeling.components.media import shown_rows
 from morph_trl.modeling.loading import Source, load_model, load_tokenizer, saved_template
 from morph_trl.modeling.saved import saved_components
 from morph_trl.rewards.completions import Completion
@@ -42,7 +43,7 @@ class Judge:
         """For each row, the probability that its `completion` answers its `prompt` rightly."""
         skill_module = self.model.active_peft_config.components.get("skill_module")
         exchanges, tokenizer = [], self.tokenizer
-        for row in (own.row for own in show_documents(self.model, tokenizer, rows, quiet=True)):
+        for row in shown_rows(self.model, [own.row for own in show_documents(self.model, tokenizer, rows, quiet=True)]):
             exchange = {key: row.get(key) for key in ("prompt", "completion", "tools")}
             if not (isinstance(row["prompt"], str) and isinstance(row["completion"], str)):
                 tokenizer = with_template(tokenizer, None)

@@ -11,6 +11,7 @@ from morph_trl.modeling.loading import adapter_base
 from morph_trl.modeling.saved import saved_components
 from morph_trl.pipeline.components import names_tool_use
 from morph_trl.pipeline.options import Stage
+from morph_trl.trainers.media import check_media, without_columns
 
 
 def shows_attachments(stage: Stage) -> bool:
@@ -20,6 +21,16 @@ def shows_attachments(stage: Stage) -> bool:
     return reads or (
         stage.method == "sft"
         and not ("components" in stage.given and not (stage.components or names_tool_use(stage.model.components)))
+    )
+
+
+def without_unseen(stage: Stage, rows: Any, components: dict[str, Any]) -> Any:
+    """`rows` without the images and videos that the model is not shown, which TRL would refuse."""
+    read = [config.learns_from for config in components.values() if stage.method == "sft"]
+    if stage.components or "components" not in stage.given:
+        check_media(stage.method, rows, components)
+    return without_columns(
+        rows, {IMAGES, IMAGES[:-1], *([VIDEOS] if stage.method == "sft" or components else [])} - {*read}
     )
 
 

@@ -21,7 +21,7 @@ from morph_trl.errors import MorphError
 from morph_trl.log import logger
 from morph_trl.modeling.components.dataset import settings_for
 from morph_trl.modeling.loading import base_of, load_tokenizer, saved_template
-from morph_trl.pipeline.attachments import shows_attachments, switch_on_by_columns
+from morph_trl.pipeline.attachments import shows_attachments, switch_on_by_columns, without_unseen
 from morph_trl.pipeline.components import choose_components
 from morph_trl.pipeline.options import TRAINERS, Stage
 from morph_trl.pipeline.rewards import check_rewards
@@ -73,6 +73,7 @@ def gather_inputs(stage: Stage, tokenizer: Any, inherited: dict[str, Any], mined
         parts = [part for part in (inputs.train, inputs.held_out) if part is not None]
         notes += switch_on_by_columns(stage, inputs.train, inherited)
         inputs.components, served, said = choose_components(stage.method, stage.components, inherited, parts, settings)
+        inputs.train = without_unseen(stage, inputs.train, served)
         if inputs.components:
             check_conflicts({"args": args, "train_dataset": inputs.train}, served, text_only=True)
         if documents := served.get("document_module"):

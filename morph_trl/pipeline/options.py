@@ -56,7 +56,8 @@ class DataOptions:
     max_rows: int | None = _option(None, "Train on a seeded sample of this many rows.")
     eval_fraction: float | None = _option(None, "Hold out this share of the prompts, and evaluate on it in training.")
     task: str | None = _option(
-        None, "arithmetic, gsm8k, math, multiplication, stories, tool_calls, translation, or module:name."
+        None,
+        "arithmetic, digits, gsm8k, math, motion, multiplication, stories, tool_calls, translation, or module:name.",
     )
     task_options: dict[str, Any] | str | None = _option(None, "The task's options: '{digits: 3}'.")
     reward_funcs: list[str] | None = _option(

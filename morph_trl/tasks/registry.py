@@ -9,8 +9,10 @@ from morph_trl.tasks.base import Task
 
 TASKS = {
     "arithmetic": "morph_trl.tasks.arithmetic:Arithmetic",
+    "digits": "morph_trl.tasks.digits:Digits",
     "gsm8k": "morph_trl.tasks.gsm8k:GSM8K",
     "math": "morph_trl.tasks.math:Math",
+    "motion": "morph_trl.tasks.motion:Motion",
     "multiplication": "morph_trl.tasks.multiplication:Multiplication",
     "stories": "morph_trl.tasks.stories:Stories",
     "tool_calls": "morph_trl.tasks.tool_calls:ToolCalls",

@@ -9,6 +9,7 @@ from accelerate import PartialState
 from morph_trl.compute.backbone import causal_lm, obstacle
 from morph_trl.compute.fast_path import FastPath
 from morph_trl.compute.head import Head
+from morph_trl.data.media_rows import undecoded
 from morph_trl.data.prepare import prepare
 from morph_trl.log import logger
 from morph_trl.modeling.components.dataset import mark_rows, settings_for
@@ -23,6 +24,7 @@ from morph_trl.trainers.checkpoints import WholeCheckpoints
 from morph_trl.trainers.components import ComponentTraining
 from morph_trl.trainers.config import data_settings, token_budget
 from morph_trl.trainers.documents import with_parts
+from morph_trl.trainers.media import hide_images, with_features
 from morph_trl.trainers.opening import is_text_only, loading_options, settle_template
 from morph_trl.trainers.precision import ExactComponents
 from morph_trl.trainers.publishing import Publishing
@@ -55,8 +57,11 @@ class MorphTrainer(ComponentTraining, WholeCheckpoints, Publishing):
             raise not_plain("The starting model")
         self._models_ready = False
         if (text_only := is_text_only(given)) and given.get("train_dataset") is not None:
+            given["train_dataset"] = undecoded(given["train_dataset"])
             settle_template(given, source)
         self._choose_components(given, text_only)
+        if text_only:
+            hide_images(given, self._components, self.method)
         # TRL opens a named model, and the reference of any model, without the expert masks saved beside it.
         self._opened_by_trl = {"model": isinstance(given["model"], str), "ref_model": given.get("ref_model") is None}
         if text_only and given.get("train_dataset") is not None:
@@ -83,6 +88,7 @@ class MorphTrainer(ComponentTraining, WholeCheckpoints, Publishing):
     ) -> Any:
         settings = data_settings(args, packing=packing, **self._reported or {})
         with PartialState().local_main_process_first():
+            dataset = with_features(dataset, self._components, args.device)
             dataset = with_parts(dataset, tokenizer, self._retriever)
             dataset, summary = prepare(
                 dataset, tokenizer, self.method, settings_for(settings, self._components, self.method)

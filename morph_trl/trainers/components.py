@@ -21,6 +21,7 @@ from morph_trl.modeling.launch import check_shardable
 from morph_trl.trainers.component_steps import AroundStep
 from morph_trl.trainers.config import data_settings
 from morph_trl.trainers.documents import save_projection, start_documents
+from morph_trl.trainers.media import measure_features
 from morph_trl.trainers.opening import model_config
 
 
@@ -60,6 +61,8 @@ class ComponentTraining:
         if sidecar_of(self.model) is None:
             return
         read_vocabulary(self.model, self.processing_class)
+        if self.method == "sft":
+            measure_features(self.model, self.train_dataset)
         save_projection(self.model, self._retriever)
         if (reference := getattr(self, "ref_model", None)) is not None:
             reference = self.accelerator.unwrap_model(reference)

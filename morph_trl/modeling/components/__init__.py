@@ -13,11 +13,13 @@ from morph_trl.modeling.components.controls import (
     verifier_probabilities,
 )
 from morph_trl.modeling.components.dataset import trainable_components
+from morph_trl.modeling.components.media import media_inputs
 
 __all__ = [
     "MorphConfig",
     "component_names",
     "mark",
+    "media_inputs",
     "parameter_counts",
     "read_vocabulary",
     "switched_off",

@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from morph_trl.data.media_ids import MEDIA
 from morph_trl.errors import MorphError
 from morph_trl.modeling.components import code_scanner as scanner
 from morph_trl.modeling.components.base import Component, ComponentConfig, Host, Pass
-from morph_trl.modeling.components.marks import CODE, TOKEN
+from morph_trl.modeling.components.marks import CODE, TOKEN, without_media
 
 _DEEPEST, _WIDEST = 6, 32
 _SIZES = (_DEEPEST + 1, 4, _WIDEST + 1, 2, 6, scanner.CLASS_COUNT)  # in the order of `features`
@@ -62,8 +63,10 @@ class CodeBias(Component):
     def annotate(self, cells: np.ndarray, before: int | None) -> np.ndarray:
         shapes, _ = self._shapes_and_classes()
         tokens = TOKEN.get(cells).clip(max=len(shapes) - 1).tolist()
-        _, *states = accumulate((shapes[token] for token in tokens), scanner.scan, initial=CODE.get(before or 0))
-        return CODE.put(cells, np.array(states, dtype=np.int64))
+        media = cells >= MEDIA  # an image starts a new text, and has its key where the state would be
+        signs = (scanner.SPECIAL if shown else shapes[token] for token, shown in zip(tokens, media, strict=True))
+        _, *states = accumulate(signs, scanner.scan, initial=CODE.get(without_media(before or 0)))
+        return np.where(media, cells, CODE.put(cells, np.array(states, dtype=np.int64)))
 
     def features(self, cells: Tensor) -> Tensor:
         """[..., 6]."""
@@ -76,7 +79,7 @@ class CodeBias(Component):
         return torch.stack([depth, brackets & 3, *line, scanner.MODE.get(states), kind], dim=-1)
 
     def write(self, layer: int, unit: Tensor, state: Pass) -> Tensor:
-        rows = self.features(state.cells) + state.cells.new_tensor([0, *accumulate(_SIZES[:-1])])
+        rows = self.features(without_media(state.cells)) + state.cells.new_tensor([0, *accumulate(_SIZES[:-1])])
         return self.vectors.new_zeros(*rows.shape[:2], len(self.vectors)).scatter_(2, rows, 1.0) @ self.vectors
 
 

@@ -15,7 +15,17 @@ from morph_trl.data.questions import ASKING
 from morph_trl.data.settings import Settings, form_of
 from morph_trl.data.templates import first_rows
 from morph_trl.modeling.components.config import component_configs
-from morph_trl.modeling.components.marks import IGNORED, RIGHT, SAME_SKILL, TOKEN, UNJUDGED, WRONG, last_answer, marked
+from morph_trl.modeling.components.marks import (
+    IGNORED,
+    RIGHT,
+    SAME_SKILL,
+    UNJUDGED,
+    WRONG,
+    is_marked,
+    last_answer,
+    marked,
+)
+from morph_trl.modeling.components.media import placements
 from morph_trl.modeling.components.registry import COMPONENTS
 
 _VERDICTS = ("label", "correct")
@@ -44,7 +54,8 @@ def trainable_components(
     for name, config in configs.items():
         if config.serves and (configs.keys() - left_out.keys()).isdisjoint(config.serves):
             left_out[name] = "the components that it serves are left out"
-    kept = {name: config for name, config in configs.items() if name not in left_out}
+    rows = dataset.with_format(None) if isinstance(dataset, Dataset) else first_rows(dataset, STREAM_SAMPLE)
+    kept = {name: config.fitted(rows) for name, config in configs.items() if name not in left_out}
     if "skill_module" in kept and not kept["skill_module"].skills:
         kept["skill_module"] = replace(kept["skill_module"], skills=skills_in(dataset))
     return kept, left_out
@@ -71,9 +82,9 @@ def has_column(dataset: Any, column: str) -> bool:
     return any(_values(dataset, column))
 
 
-def _values(dataset: Any, column: str) -> list[Any]:
+def _values(dataset: Any, column: str) -> Iterable[Any]:
     if isinstance(dataset, Dataset):
-        return dataset.with_format(None)[column][:] if column in dataset.column_names else []
+        return dataset.with_format(None)[column] if column in dataset.column_names else []
     return [row.get(column) for row in first_rows(dataset, STREAM_SAMPLE)]
 
 
@@ -93,7 +104,7 @@ def settings_for(settings: Settings, configs: dict[str, Any], method: str) -> Se
     """`settings`, changed so that prepared rows keep what the components learn from."""
     judges = "verifier" in configs and method == "sft"
     carried = ("skill_token",) * ("skill_module" in configs) + _VERDICTS * judges
-    return replace(settings, carried=carried, keep_wrong=judges)
+    return replace(settings, carried=carried, keep_wrong=judges, media=placements(configs) if method == "sft" else ())
 
 
 def mark_rows(prepared: Any, configs: dict[str, Any], method: str) -> Any:
@@ -111,7 +122,7 @@ def _skill(row: dict[str, Any], skills: Any) -> int:
 
 
 def _mark_example(row: dict[str, Any], skills: Any) -> dict[str, Sequence[int]]:
-    if max(row["input_ids"]) > TOKEN.largest:  # a trainer's own rows, given to it again
+    if is_marked(row["input_ids"]):  # a trainer's own rows, given to it again
         return {"input_ids": row["input_ids"], "labels": row["labels"]}
     said = [row.get(column) for column in _VERDICTS]
     verdict = WRONG if any(v is False for v in said) else RIGHT if any(v is True for v in said) else UNJUDGED

@@ -9,10 +9,12 @@ from morph_trl.modeling.components.document_module import DocumentModule
 from morph_trl.modeling.components.memory import Memory
 from morph_trl.modeling.components.mod import Mod
 from morph_trl.modeling.components.moe_block import MoeBlock
+from morph_trl.modeling.components.multimodal_fusion import MultimodalFusion
 from morph_trl.modeling.components.reasoner import Reasoner
 from morph_trl.modeling.components.scratchpad import Scratchpad
 from morph_trl.modeling.components.skill_module import SkillModule
 from morph_trl.modeling.components.verifier import Verifier
+from morph_trl.modeling.components.video_module import VideoModule
 
 _CLASSES: tuple[type[Component], ...] = (
     SkillModule,
@@ -26,6 +28,8 @@ _CLASSES: tuple[type[Component], ...] = (
     Coordinator,
     Verifier,
     DocumentModule,
+    MultimodalFusion,
+    VideoModule,
 )
 COMPONENTS = {component.config_class.name: component for component in _CLASSES}
 # Those that rows of text alone can train.
