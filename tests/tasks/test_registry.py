@@ -11,8 +11,8 @@ from morph_trl.errors import MorphError
 @pytest.fixture
 def documented(tmp_path, monkeypatch):
     """The manual's example task, as my_code.py in the current directory."""
-    manual = (Path(__file__).parents[2] / "docs/tasks.md").read_text(encoding="utf-8")
-    (tmp_path / "my_code.py").write_text(re.search(r"```python\n(# my_code.py.*?)```", manual, re.DOTALL)[1])
+    manual = (Path(__file__).parents[2] / "docs/extending.md").read_text(encoding="utf-8")
+    (tmp_path / "my_code.py").write_text("".join(re.findall(r"```python\n(# my_code.py.*?)```", manual, re.DOTALL)))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
