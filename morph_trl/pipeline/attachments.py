@@ -16,7 +16,8 @@ from morph_trl.trainers.media import check_media, without_columns
 
 def shows_attachments(stage: Stage) -> bool:
     """Whether the stage opens the files that its rows attach. With `--components none` they need not exist."""
-    components = saved_components(stage.model.model_name_or_path, stage.model.model_revision) or stage.components
+    source = stage.model.model_name_or_path  # a new architecture has none yet
+    components = source and saved_components(source, stage.model.model_revision) or stage.components
     reads = any(config.learns_from in ATTACHMENTS for config in components.values())
     return reads or (
         stage.method == "sft"
