@@ -23,6 +23,10 @@ MAX_CHARACTERS = MAX_ROW
 MAX_PAGES = 2000
 PAGE_BREAK = "\f"
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", "")
+_OTHER_FILE = re.compile(
+    r"[!-~]{1,255}\.[A-Za-z][A-Za-z0-9]{1,4}"
+)  # such as data/table.csv: surely no text to ask about
+_OTHER_KIND = "is of a kind that is not read; save it as .txt, .md or .pdf"
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _LIGATURE = re.compile("[\ufb00-\ufb06]")
 _TOO_LONG = f"has more text than the limit of {MAX_CHARACTERS:,} characters; split it"
@@ -37,6 +41,8 @@ def read_document(document: Any) -> str:
     is_text = isinstance(document, str) and not names_a_file(document)
     name = quote(document) if is_text else quote(os.fspath(document), 1000)
     try:
+        if is_text and _OTHER_FILE.fullmatch(str(document).strip()):
+            raise BrokenRow(_OTHER_KIND)
         text = str(document) if is_text else _read_file(Path(document).expanduser())
         if len(text) > MAX_CHARACTERS:
             raise BrokenRow(_TOO_LONG)
@@ -54,7 +60,7 @@ def _read_file(path: Path) -> str:
         if not path.is_file():
             raise BrokenRow("is not a file" if path.exists() else "does not exist")
         if (suffix := path.suffix.lower()) not in (*_TEXT_SUFFIXES, ".pdf"):
-            raise BrokenRow("is of a kind that is not read; save it as .txt, .md or .pdf")
+            raise BrokenRow(_OTHER_KIND)
         if (size := path.stat().st_size) > MAX_BYTES:
             raise BrokenRow(f"has {size:,} bytes, above the limit of {MAX_BYTES:,}; split it")
         if suffix == ".pdf":

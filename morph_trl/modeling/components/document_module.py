@@ -22,10 +22,7 @@ class DocumentConfig(ComponentConfig):
     part_tokens: int = 64  # in the encoder's tokens
 
     def __post_init__(self) -> None:
-        self.require(isinstance(self.encoder, str) and bool(self.encoder), "encoder", "a folder or a Hub id")
-        for option in ("budget", "part_tokens"):
-            value = getattr(self, option)
-            self.require(type(value) is int and value >= 1, option, "a whole number from 1")
+        super().__post_init__()
         self.require(self.budget > self.part_tokens, "budget", f"more than `part_tokens`, {self.part_tokens}")
 
 
