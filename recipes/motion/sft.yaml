@@ -3,7 +3,7 @@
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 task: motion
 output_dir: output/motion-sft
-components: {video_module: {size: 56}}
+components: {video_module: {size: 56, frames: 4}}
 lora_dropout: 0.0
 activation_checkpointing: false
 learning_rate: 1.0e-3
