@@ -11,6 +11,7 @@ from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 from morph_trl.data.chat import MARK, Chat, Ending, Message, render
+from morph_trl.data.media_ids import encode_with_media
 from morph_trl.errors import MorphError
 
 if TYPE_CHECKING:
@@ -128,10 +129,11 @@ def _lost_turn(messages: list[Message], text: str) -> int | None:
 
 
 def encode(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
-    """Token ids with nothing added."""
+    """Token ids with nothing added. The marker of an image or a video becomes its positions."""
     if not texts:
         return []
-    return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+    options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+    return encode_with_media(lambda pieces: tokenizer(pieces, **options)["input_ids"], texts)
 
 
 def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
