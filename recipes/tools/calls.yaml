@@ -12,3 +12,5 @@ warmup_steps: 4
 per_device_train_batch_size: 2
 num_train_epochs: 1
 logging_steps: 5
+save_steps: 10
+save_total_limit: 1
