@@ -3,6 +3,7 @@
 Nothing is divided outside `together`, so a script may go on evaluating or mining in one of its processes alone.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,6 +15,7 @@ import numpy as np
 
 from morph_trl.errors import MorphError
 from morph_trl.evaluation.measures import Row
+from morph_trl.log import logger
 
 Item, Result = TypeVar("Item"), TypeVar("Result")
 _ALONE = (0, 1)
@@ -47,12 +49,16 @@ def divide(work: Callable[[list[Item]], Sequence[Result]], items: Sequence[Item]
 
     # Every count-th item, and not a block of them: files are often sorted by length.
     share, results, failure = list(items[rank::count]), [], None
+    warnings: list[str] = []
     try:
-        with _placed(_ALONE):
+        with _placed(_ALONE), _warnings_kept(warnings):
             results = list(work(share)) if share else []
     except MorphError as error:
         failure = str(error)
-    sizes, shares, failures = zip(*gather_object([(len(items), results, failure)]), strict=True)
+    sizes, shares, failures, said = zip(*gather_object([(len(items), results, failure, warnings)]), strict=True)
+    for other in range(1, count) if rank == 0 else ():  # only the first process's log is shown
+        for warning in said[other]:
+            logger.warning(f"In process {other}: {warning}")
     if failure := next(filter(None, failures), None):
         raise MorphError(failure)
     if len(set(sizes)) > 1:
@@ -90,7 +96,9 @@ def divided_by_row(generate: Callable[..., list[Row]]) -> Callable[..., list[Row
                 seed = int(np.random.SeedSequence([decoding.seed, rank]).generate_state(1)[0])
                 own, bar = replace(decoding, seed=seed), None
             samples: list[list[Row]] = [[] for _ in places]
-            for sample in generate(model, tokenizer, task, [rows[place] for place in places], own, bar, *args, **kwargs):
+            for sample in generate(
+                model, tokenizer, task, [rows[place] for place in places], own, bar, *args, **kwargs
+            ):
                 samples[sample["prompt_id"]].append(sample | {"prompt_id": places[sample["prompt_id"]]})
             return samples
 
@@ -98,6 +106,20 @@ def divided_by_row(generate: Callable[..., list[Row]]) -> Callable[..., list[Row
         return [sample for samples in divide(work, range(len(rows))) for sample in samples]
 
     return divided
+
+
+@contextmanager
+def _warnings_kept(warnings: list[str]) -> Iterator[None]:
+    def keep(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            warnings.append(record.getMessage())
+        return True
+
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)
 
 
 @contextmanager

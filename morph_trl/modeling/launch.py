@@ -5,6 +5,7 @@ are refused here.
 """
 
 import os
+import re
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -20,6 +21,7 @@ from morph_trl.modeling.hardware import pick_device
 FSDP, ZERO_2, ZERO_3 = "FSDP", "ZeRO-2", "ZeRO-3"
 WITHOUT_FSDP = ("cpu", "mps")  # the devices on which accelerate drops its FSDP settings
 _DDP = "accelerate_configs/ddp.yaml"
+_BITSANDBYTES = re.compile(r"(paged_|lion_|ademamix|adamw_bnb|rmsprop_bnb).*|adamw_8bit")
 _MPI_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 
 # feature: (the shardings that it cannot work under, why)
@@ -33,6 +35,7 @@ UNSHARDABLE: dict[str, tuple[tuple[str, ...], str]] = {
         "it encodes its targets before the model is set up, and keeps its loop outside the sharded checkpoints",
     ),
     "Muon": ((FSDP, ZERO_2, ZERO_3), "it needs whole matrices, and the optimizer gets pieces of them"),
+    "An `optim` of bitsandbytes": ((FSDP,), "its kernels do not take FSDP2's sharded tensors"),
     "Pruning": ((ZERO_3,), "it reads the routers' weights between steps, when no process holds them"),
     "Generating in an evaluation": (
         (FSDP, ZERO_3),
@@ -90,6 +93,8 @@ def check_launch(args: Any) -> None:
         raise MorphError(
             f"FSDP needs GPUs: on the device {args.device.type}, accelerate would shard nothing. Launch with {_DDP}."
         )
+    if _BITSANDBYTES.fullmatch(getattr(args.optim, "value", args.optim)) and _fsdp_version(args) == 2:
+        check_shardable(args, "An `optim` of bitsandbytes")
     if kind and not launched:
         raise MorphError(
             f"{kind} shards over the processes of a launcher, and this one has none. Start it with `accelerate launch "
@@ -125,6 +130,10 @@ def check_started(device: torch.device) -> None:
             f"{here} processes were started on this machine, and each needs a GPU of its own, of which it has {gpus}. "
             "Lower `--num_processes`."
         )
+
+
+def _fsdp_version(args: Any) -> int:
+    return int((args.fsdp_plugin_args or {}).get("fsdp_version") or os.environ.get("FSDP_VERSION", "1"))
 
 
 def _asked_for_several() -> bool:
