@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from tqdm.auto import tqdm
 
 from morph_trl.data.attachments import ATTACHMENTS, DOCUMENT
 from morph_trl.data.cache import MAX_PROBLEMS
@@ -30,7 +31,8 @@ def with_files_checked(reading: Reading, skip_broken: bool, columns: Collection[
     causes: dict[int, str] = {}
     for column in [name for name in CHECKS if name in columns and name in reading.dataset.column_names]:
         known: dict[int, str | None] = {}  # many rows ask about one file
-        for index, cell in enumerate(reading.dataset[column]):
+        cells = tqdm(reading.dataset[column], f"Checking `{column}`", unit="row", delay=3, leave=False)
+        for index, cell in enumerate(cells):
             if cell and (key := digest(cell)) not in known:
                 known[key] = _cause(column, cell)
             if cell and (cause := known[key]):

@@ -68,7 +68,7 @@ def without_media(cells: Any) -> Any:
 
 
 def is_marked(ids: Sequence[int]) -> bool:
-    return any(without_media(token) > TOKEN.largest for token in ids)
+    return any(without_media(token) > TOKEN.largest for token in ids if token > TOKEN.largest)
 
 
 def bare(ids: Any) -> Any:
