@@ -9,8 +9,9 @@ from morph_trl.modeling.components.dataset import has_column
 from morph_trl.modeling.components.registry import COMPONENTS
 from morph_trl.modeling.loading import adapter_base
 from morph_trl.modeling.saved import saved_components
-from morph_trl.pipeline.components import names_tool_use
+from morph_trl.pipeline.components import fitting_components, names_tool_use
 from morph_trl.pipeline.options import Stage
+from morph_trl.pipeline.policy import base_config
 from morph_trl.trainers.media import check_media, without_columns
 
 
@@ -56,6 +57,12 @@ def switch_on_by_columns(stage: Stage, rows: Any, inherited: dict[str, Any]) -> 
                 f"{needs}. It goes in an adapter: no `use_peft: false`, `architecture` or `muon`. {otherwise}"
             )
         stage.components = component_configs({**stage.components, name: None})
+        trust = stage.args.trust_remote_code
+        config = base_config(model.model_name_or_path, model.model_revision, trust)
+        try:
+            fitting_components({name: stage.components[name]}, name, config, trust)
+        except MorphError as error:
+            raise MorphError(f"{needs}. {error} {otherwise}") from None
         notes.append(f"`{column}` switches on {name}{'' if model.use_peft else ', and with it `use_peft`'}")
         model.use_peft = True
     for column in (IMAGES, VIDEOS):
