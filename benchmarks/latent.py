@@ -1,6 +1,6 @@
 """A direct answer, latent reasoning and written reasoning on multi-step arithmetic, at equal steps and rows.
 
-    python -m benchmarks.latent [--work output/latent-benchmark] [--output benchmarks/results/latent.json]
+    python -m benchmarks.latent [--layers N] [--work output/latent-benchmark] [--output FILE]
 
 Each method trains with the first seed at every learning rate, and with the other seeds at the rate that did best on the
 validation problems. Only those models see the test problems. Finished runs in `--work` are not repeated.
@@ -30,19 +30,20 @@ METHODS: dict[str, dict[str, Any]] = {
     "latent": {},
     "written": {"num_latents": 0, "answer_only": False, "curriculum_steps": 0},
 }
-ABLATIONS = ["zero", "swap", 0, 1, 2, 3, 6]
-TIMED_PROMPTS = {1: 50, 64: 512}  # by batch size
+ABLATIONS = ["zero", "swap", 0, 2, 3, 6]
+TIMED_PROMPTS = {1: 32, 64: 512}  # by batch size
 TIMINGS = 3
 
 
 def trained(recipe: dict[str, Any], work: Path, method: str, rate: float, seed: int) -> dict[str, Any]:
-    folder = work / f"{method}-{rate:g}-{seed}"
+    folder = work / f"{recipe['architecture_config']['num_hidden_layers']}-layers-{method}-{rate:g}-{seed}"
     if not (file := folder / "benchmark.json").is_file():
         settings = recipe | METHODS[method] | {"learning_rate": rate, "seed": seed, "output_dir": str(folder)}
-        record = train(parse_stage("latent", settings))
+        record = train(parse_stage("latent", settings | {"eval_steps": recipe["max_steps"]}))
         last = next(entry for entry in reversed(record.history) if "lm_loss" in entry)
         run = {"learning_rate": rate, "seed": seed, "validation": record.evaluation.metrics["accuracy"]["value"]}
-        run |= {"seconds": record.history[-1]["train_runtime"], "tokens": record.facts["tokens"], "last_log": last}
+        seconds = next(entry["train_runtime"] for entry in record.history if "train_runtime" in entry)
+        run |= {"seconds": seconds, "tokens": record.facts["tokens"], "last_log": last}
         file.write_text(json.dumps(run))
     return json.loads(file.read_text()) | {"folder": folder}
 
@@ -118,13 +119,16 @@ def markdown(results: dict[str, Any]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--config", default="arithmetic/latent_scratch")
-    parser.add_argument("--learning_rates", type=float, nargs="+", default=[3e-3, 6e-3, 1.2e-2])
+    parser.add_argument("--config", default="arithmetic/latent_scratch", help="the latent method's recipe")
+    parser.add_argument("--layers", type=int, help="default: the recipe's")
+    parser.add_argument("--learning_rates", type=float, nargs="+", default=[5e-3, 1e-2])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--work", type=Path, default=Path("output/latent-benchmark"))
     parser.add_argument("--output", type=Path, help="write every figure as JSON")
     args = parser.parse_args()
-    results = compare_methods(read_stage_recipe(args.config), args.work, args.learning_rates, args.seeds)
+    recipe = read_stage_recipe(args.config)
+    recipe["architecture_config"] |= {"num_hidden_layers": args.layers} if args.layers else {}
+    results = compare_methods(recipe, args.work, args.learning_rates, args.seeds)
     if args.output:
         args.output.write_text(json.dumps(results, indent=1) + "\n")
     print(markdown(results))

@@ -146,11 +146,6 @@ class LatentTrainer(MorphSFTTrainer):
             )
         return result
 
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if self.loop and self.is_world_process_zero():  # the Trainer copies only the files that it knows
-            self.loop.save(self.args.output_dir)
-        super()._push_from_checkpoint(checkpoint_folder)
-
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         self._restore_loop(resume_from_checkpoint)
         super()._load_from_checkpoint(resume_from_checkpoint, model)

@@ -5,9 +5,9 @@ architecture_config: {hidden_size: 64, intermediate_size: 192, num_hidden_layers
 output_dir: output/arithmetic-latent-scratch
 task: arithmetic
 task_options: {digits: 1, steps: 3, operators: "+-*", train_size: 20000, test_size: 1000}
-answer_only: true
+curriculum_steps: 0.4
 muon: true
-learning_rate: 6.0e-3
+learning_rate: 1.0e-2
 warmup_steps: 20
 weight_decay: 0.1
 max_steps: 800

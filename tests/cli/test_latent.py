@@ -35,8 +35,9 @@ def run(tmp_path_factory):
     (data := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     latent = {"num_latents": 2, "bottleneck": True, "answer_only": True, "latent_target": "final", "max_steps": 40}
     latent |= {"learning_rate": 0.01, "per_device_train_batch_size": 16, "activation_checkpointing": False}
-    recipe = NEW_MODEL | {"task": "gsm8k", "task_options": {"data": str(data), "test_data": str(data)}}
-    recipe["stages"] = [{"latent": latent | {"save_strategy": "no"}}, {"eval": {"max_new_tokens": 6}}]
+    scoring = {"task": "gsm8k", "task_options": {"test_data": str(data)}, "max_new_tokens": 6}
+    stages = [{"latent": latent | {"dataset_name": str(data), "save_strategy": "no"}}, {"eval": scoring}]
+    recipe = NEW_MODEL | {"stages": stages}
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     assert main(["run", str(folder / "recipe.yaml"), "--output_dir", str(folder / "out")]) == 0
     return folder
