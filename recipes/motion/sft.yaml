@@ -11,3 +11,4 @@ warmup_steps: 5
 per_device_train_batch_size: 16
 num_train_epochs: 1
 eval_fraction: 0.1
+eval_strategy: epoch
