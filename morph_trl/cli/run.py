@@ -75,11 +75,12 @@ def _overrides(words: list[str]) -> dict[str, Any]:
 def _show(result: dict[str, Any]) -> None:
     evaluated = [stage for stage in result["stages"] if "metrics" in stage]
     names = list(dict.fromkeys(name for stage in evaluated for name in stage["metrics"]))
+    models = [stage["model"] for stage in evaluated]
     print()
     for start in range(0, len(names), _METRICS_A_TABLE):
         shown = names[start : start + _METRICS_A_TABLE]
         rows = [
-            [stage["model"], str(stage["prompts"])]
+            [stage["model"] + f" ({stage['name']})" * (models.count(stage["model"]) > 1), str(stage["prompts"])]
             + [with_interval(stage["metrics"][name]) if name in stage["metrics"] else "" for name in shown]
             for stage in evaluated
         ]

@@ -140,7 +140,13 @@ class References(Task):
         scores = divide(judge, [row | {"completion": row["reference"]} for row in self.labelled])
         ids: dict[int, int] = {}
         return [
-            {"prompt_id": ids.setdefault(digest(row["prompt"]), len(ids)), "solved": row["solved"], VERIFIER: score}
+            {
+                "prompt_id": ids.setdefault(
+                    digest([row["prompt"], *map(row.get, ("document", "images", "videos"))]), len(ids)
+                ),
+                "solved": row["solved"],
+                VERIFIER: score,
+            }
             for row, score in zip(self.labelled, scores, strict=True)
         ]
 
