@@ -15,6 +15,7 @@ from morph_trl.modeling.components.registry import COMPONENTS
 from tests.shipping.test_export import CONVERTER
 
 ROOT = Path(__file__).parents[2]
+_SFT = ("morph-trl sft", "morph-trl morph")
 
 
 def command(line):
@@ -31,6 +32,7 @@ def run_commands(page, model):
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         if line.startswith("morph-trl"):
             line = re.sub(r"HuggingFaceTB/\S+", model, re.sub(r"--max_steps \d+", "--max_steps 1", line))
+            line += " --per_device_train_batch_size 1 --gradient_accumulation_steps 1" * line.startswith(_SFT)
             command(re.sub(r"--limit \d+", "--limit 2", line))
 
 
@@ -41,7 +43,8 @@ def test_the_notebook(hub, capsys):
     names = {"command": command}
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
         # As in IPython, `!` starts a command, and braces in it hold variables.
-        code = compile(re.sub(r"(?m)^( *)!(.*)", r"\1command(f'''\2 ''')", cell.source), cell.id, "exec")
+        source = re.sub(r"(?m)^( *)!(.*)", r"\1command(f'''\2 ''')", cell.source)
+        code = compile(source.replace("max_new_tokens=64", "max_new_tokens=2"), cell.id, "exec")
         if "colab" not in cell.metadata.get("tags", ()):
             exec(code, names)
         if cell.source.startswith("MODEL ="):
