@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from morph_trl.data.attachments import ATTACHMENTS
 from morph_trl.errors import MorphError, unknown
 from morph_trl.evaluation.completions import Decoding, first_rows, with_template
 from morph_trl.evaluation.files import is_first_process, json_lines
@@ -177,7 +178,7 @@ def mine(model: Any, tokenizer: Any, task: Any, output: str | Path, **settings: 
 
 def _training_row(**answers: Row) -> Row:
     source = next(iter(answers.values()))
-    row: Row = {name: source[name] for name in ("prompt", "tools", "skill_token") if name in source}
+    row: Row = {name: source[name] for name in ("prompt", "tools", "skill_token", *ATTACHMENTS) if name in source}
     for name, sample in answers.items():
         text = sample["completion"]
         row[name] = text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
