@@ -57,10 +57,11 @@ class MorphModel(LoraModel):
 
     def __init__(self, model: Any, peft_config: Any, *args: Any, **kwargs: Any) -> None:
         # A `PeftModel` passes its configs by name. Transformers passes one, and then loads the weights its own way,
-        # which makes no room for the table of the vocabulary.
-        if not isinstance(peft_config, dict) and "code_bias" in peft_config.components:
+        # which makes no room for the table of the vocabulary, or for the documents' projection.
+        names = () if isinstance(peft_config, dict) else peft_config.components
+        if name := next((name for name in ("code_bias", "document_module") if name in names), None):
             raise MorphError(
-                "An adapter with code_bias needs a `PeftModel`, which Transformers' `from_pretrained`, `load_adapter` "
+                f"An adapter with {name} needs a `PeftModel`, which Transformers' `from_pretrained`, `load_adapter` "
                 "and `add_adapter` do not make. Open it with `morph_trl.load_model`, or start with `get_peft_model`."
             )
         super().__init__(model, peft_config, *args, **kwargs)
