@@ -22,6 +22,7 @@ from morph_trl.compute.backbone import accept_layouts, causal_lm, has_absolute_p
 from morph_trl.compute.folding import folded
 from morph_trl.compute.kernels import use_lean_layers
 from morph_trl.compute.kv_cache import KeyValueCache, Prefill
+from morph_trl.compute.latent import decode_after_latents
 from morph_trl.compute.plan import Row, plan_passes
 from morph_trl.compute.scoring import INFERENCE_BUDGET
 from morph_trl.errors import MorphError
@@ -29,6 +30,7 @@ from morph_trl.log import logger
 from morph_trl.modeling.components import mark
 from morph_trl.modeling.components.active import active_components
 from morph_trl.modeling.hardware import explained_memory
+from morph_trl.modeling.latent.wiring import latent_loop
 from morph_trl.modeling.loading import inference
 
 # Folding copies every weight, which takes about as long as this many decoding steps save.
@@ -140,6 +142,10 @@ def _explain(reason: str) -> None:
 
 
 def _decode(lm: Any, prompts: list[list[int]], sampling: Sampling, bar: tqdm) -> list[list[int]]:
+    if latent_loop(lm):
+        done = decode_after_latents(lm, prompts, sampling.draw, sampling.stop_ids, sampling.max_new_tokens)
+        bar.update(len(done))
+        return done
     device, stops = lm.device, set(sampling.stop_ids)
     use_lean_layers(lm)
     if active := active_components(lm):

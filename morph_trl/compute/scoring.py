@@ -16,10 +16,12 @@ from morph_trl.compute.allocator import fits_the_heap, keep_freed_memory
 from morph_trl.compute.attention import TreeLayout
 from morph_trl.compute.backbone import accept_layouts, causal_lm, has_absolute_positions, obstacle, run_backbone
 from morph_trl.compute.head import Head
+from morph_trl.compute.latent import answer_log_probs
 from morph_trl.compute.plan import Plan, Row, plan_passes
 from morph_trl.modeling.components.active import Active, active_components, examples_at, sidecar_of
 from morph_trl.modeling.components.base import Readings
 from morph_trl.modeling.components.marks import VERDICT, bare, last_answer, marked
+from morph_trl.modeling.latent.wiring import latent_loop
 from morph_trl.modeling.loading import inference
 
 IGNORED = -100
@@ -228,6 +230,8 @@ def _run(
 
 def sequence_log_probs(model: Any, rows: Sequence[dict[str, Any]], batch_size: int = 16) -> list[float]:
     """For each row of `input_ids` and `labels`, the summed log-probability of its labelled tokens."""
+    if latent_loop(model):
+        return answer_log_probs(model, rows, batch_size)
     lm, fast = causal_lm(model), obstacle(model) is None
     if fast:
         accept_layouts(lm)
