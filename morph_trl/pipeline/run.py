@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.utils import release_memory
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from morph_trl.compute.allocator import return_freed_memory
 from morph_trl.errors import MorphError
@@ -100,6 +101,7 @@ def _run_step(step: Step, model: str | None, folder: Path, mined: Path | None, f
     skipped = in_step(lambda: ledger.begin(folder, step, inputs, products), first)
     logger.info(f"\n== {step.name}" + (": finished already, with the same inputs" if skipped else ""))
     if not skipped:
+        unset_hf_deepspeed_config()  # under ZeRO-3, the last training config has every model sharded as it loads
         if step.kind in TRAINERS:
             record = _train(step, model, folder, mined, in_step(lambda: last_checkpoint(folder), first))
         elif step.kind in ROUTING:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from transformers import PrinterCallback, ProgressCallback
 
+from morph_trl.data.attachments import ATTACHMENTS
 from morph_trl.evaluation import EvaluationCallback
 from morph_trl.evaluation.results import with_interval
 from morph_trl.evaluation.verifier import check_judge
@@ -185,14 +186,18 @@ def _evaluation(trainer: Any, stage: Stage, inputs: Inputs) -> EvaluationCallbac
     rows, task = inputs.held_out, inputs.task
     if task is not None:
         # Pairs and mined rows lack the grader's columns: take them from the task's rows with the same prompts.
-        known = {repr(row["prompt"]): row for row in task.rows("train")} if _has_own_rows(stage) else {}
-        found = [known.get(prompt) for prompt in dict.fromkeys(repr(row["prompt"]) for row in rows)]
+        known = {_asked(row): row for row in task.rows("train")} if _has_own_rows(stage) else {}
+        found = [known.get(prompt) for prompt in dict.fromkeys(map(_asked, rows))]
         rows, task = (found, task) if all(found) else (rows, None)
     if task is None and {"completion", "chosen", "messages"}.isdisjoint(inputs.held_out.column_names):
         return None  # nothing to compare a completion with; the trainer's own loss and rewards remain
     callback = EvaluationCallback(trainer, task, rows, seed=stage.args.seed, template=stage.args.template)
     trainer.add_callback(callback)
     return callback
+
+
+def _asked(row: dict[str, Any]) -> str:
+    return repr([row["prompt"], *(row.get(column) for column in ATTACHMENTS)])
 
 
 def _has_own_rows(stage: Stage) -> bool:
