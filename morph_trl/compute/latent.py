@@ -67,12 +67,12 @@ def answer_fused_calls(model: Any, fast: bool) -> None:
     """Make a trainer's `model(..., fused_lm_head=True)` run the loop, and leave other calls alone."""
     lm = causal_lm(model)
     accept_layouts(lm)
-    plain = lm.forward
+    plain = lm.forward.__func__  # unbound, so that a copy of the model runs its own weights
 
     @wraps(type(lm).forward)
     def forward(this: Any, *args: Any, fused_lm_head: bool = False, **kwargs: Any) -> Any:
         if not fused_lm_head:
-            return plain(*args, **kwargs)
+            return plain(this, *args, **kwargs)
         batch = kwargs["input_ids"], kwargs["attention_mask"].bool(), kwargs["labels"]
         return score_answers(this, *batch, fast, bool(kwargs.get("output_router_logits")))
 

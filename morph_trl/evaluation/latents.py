@@ -47,6 +47,8 @@ def ablate(model: Any, whole: Evaluation, ablations: Ablations, again: Callable[
         entries = {name: e.metrics[metric] | {"difference": compare(whole, e)[metric]} for name, e in results.items()}
         whole.latents = {"num_latents": loop.num_latents, "metric": metric, "ablations": entries}
         whole.latents |= _verdict(metric, whole.metrics[metric]["value"], entries)
+        if whole.latents["used"] is False:
+            logger.warning(whole.latents["verdict"])
     return whole
 
 

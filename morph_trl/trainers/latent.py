@@ -49,6 +49,8 @@ class LatentTrainer(MorphSFTTrainer):
             self.loop = self.loop or LatentLoop.for_model(lm, config.seed)
             self.loop.num_latents, self.loop.bottleneck = config.num_latents, config.bottleneck
             attach(self.model, self.loop.requires_grad_())
+            size = sum(weight.numel() for weight in self.loop.parameters())
+            logger.info(f"{config.num_latents} latents, through a projector of {size:,} trainable parameters.")
         elif self.loop:
             logger.warning(
                 "With `num_latents` 0 the starting model's loop is dropped, and the result is a plain model."
@@ -114,20 +116,27 @@ class LatentTrainer(MorphSFTTrainer):
         outputs: list[Any] = []
         batch = {name: value for name, value in inputs.items() if name != "row"}
         with model.register_forward_hook(lambda _, __, output: outputs.append(output)):
-            result = super().compute_loss(model, batch, return_outputs, num_items_in_batch)
-        if not self.model.training:
-            return result
-        output, latents = outputs[0], outputs[0].latents
-        figures, added = {"lm_loss": -output.log_probs[output.label_mask], **similarities(latents)}, 0.0
+            loss = super().compute_loss(model, dict(batch), False, num_items_in_batch)
+        if self.model.training:
+            loss = loss + self._infonce(outputs[0], inputs["row"].tolist(), num_items_in_batch is not None)
+        if not return_outputs:
+            return loss
+        with torch.no_grad():  # TRL would leave out the labels, which say where the prompt ends
+            return loss, model(**batch)
+
+    def _infonce(self, output: Any, rows: list[int], accumulating: bool) -> Tensor | float:
+        """The batch's share of the weighted term. Logs both losses, and the signs of a collapse."""
+        latents, term = output.latents, 0.0
+        figures = {"lm_loss": -output.log_probs[output.label_mask], **similarities(latents)}
         if self.targets and latents.shape[1]:
-            losses, found = self.targets.loss(latents, inputs["row"].tolist(), self.state.global_step)
+            losses, found = self.targets.loss(latents, rows, self.state.global_step)
             figures |= {"infonce_loss": losses, "retrieval_accuracy": found}
             # A mean over the rows of the whole step. DDP averages the processes' gradients.
-            whole = num_items_in_batch is not None and self._rows_in_step
+            whole = accumulating and self._rows_in_step
             count = self._rows_in_step / self.accelerator.num_processes if whole else len(losses)
-            added = self.args.infonce_weight * losses.sum() / count
+            term = self.args.infonce_weight * losses.sum() / count
         self._log_means(figures | {"num_latents": torch.tensor([latents.shape[1]], device=latents.device)})
-        return (result[0] + added, *result[1:]) if return_outputs else result + added
+        return term
 
     def _log_means(self, figures: dict[str, Tensor]) -> None:
         sums = torch.stack([values.detach().float().sum() for values in figures.values()])

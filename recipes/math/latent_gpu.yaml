@@ -1,6 +1,6 @@
 # accelerate launch recipes/latent.py --config recipes/math/latent_gpu.yaml [--dataset_name train.jsonl] [--load_in_4bit]
 # Sized for a 16 GB GPU, where it has not been run. Expect less accuracy than with the steps written out, and read the
-# report's verdict on the latents.
+# verdict on the latents that `morph-trl eval` gives.
 model_name_or_path: Qwen/Qwen2.5-1.5B
 task: math
 output_dir: output/math-latent-gpu
@@ -17,4 +17,3 @@ warmup_steps: 50
 per_device_train_batch_size: 4
 gradient_accumulation_steps: 8
 num_train_epochs: 10
-eval_fraction: 0.02

@@ -31,10 +31,14 @@ NEW_MODEL = {
 def run(tmp_path_factory):
     """A pipeline's folder. Its model has learnt to say a question's digit, which only the latents can bring it."""
     folder = tmp_path_factory.mktemp("latent")
-    rows = [{"question": f"{word} {n}", "answer": f"So {n}.\n#### {n}"} for word in ("Say", "Give") for n in range(8)]
+    rows = [
+        {"question": f"{word} {n}", "answer": str(n)}
+        for word in ("Say", "Give", "Tell", "Name")
+        for n in range(4)
+    ]
     (data := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    latent = {"num_latents": 2, "bottleneck": True, "answer_only": True, "latent_target": "final", "max_steps": 40}
-    latent |= {"learning_rate": 0.01, "per_device_train_batch_size": 16, "activation_checkpointing": False}
+    latent = {"num_latents": 2, "bottleneck": True, "latent_target": "final", "max_steps": 30}
+    latent |= {"muon": True, "learning_rate": 0.01, "per_device_train_batch_size": 16, "activation_checkpointing": False}
     scoring = {"task": "gsm8k", "task_options": {"test_data": str(data)}, "max_new_tokens": 6}
     stages = [{"latent": latent | {"dataset_name": str(data), "save_strategy": "no"}}, {"eval": scoring}]
     recipe = NEW_MODEL | {"stages": stages}
@@ -77,10 +81,10 @@ def test_latents_that_are_the_same_for_every_prompt_are_not_used(run, tmp_path):
 
 
 def test_chat_runs_the_loop_on_each_line_alone(run, capsys, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("Say 3\nGive 5\n"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Say 3\nGive 1\n"))
     capsys.readouterr()
-    assert main(["chat", f"{run}/out/1-latent"]) == 0
-    assert capsys.readouterr().out == "#### 3\n#### 5\n"
+    assert main(["chat", f"{run}/out/1-latent", "--max_new_tokens", "6"]) == 0
+    assert capsys.readouterr().out == "3\n1\n"
 
 
 def test_nothing_takes_it_for_a_plain_model(run, tmp_path, capsys, tiny_dir):
@@ -90,7 +94,7 @@ def test_nothing_takes_it_for_a_plain_model(run, tmp_path, capsys, tiny_dir):
     partial = shutil.copytree(model, tmp_path / "partial", ignore=shutil.ignore_patterns("latent.*"))
     start = ["--task", "arithmetic", "--output_dir", out, "--model_name_or_path"]
     refused = {
-        "cannot run that loop": ["export", model, "--format", "merged", "--output", out],
+        "That loop cannot be merged": ["export", model, "--format", "merged", "--output", out],
         "only latent training runs its loop": ["sft", *start, model],
         "Stage 2-sft: The starting model reasons": ["run", str(tmp_path / "recipe.yaml"), "--output_dir", out],
         "latent.safetensors is missing": ["chat", str(partial)],

@@ -27,6 +27,7 @@ ROWS = Dataset.from_list(
     ]
 )
 COMMON = {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "per_device_train_batch_size": 6}
+COMMON["activation_checkpointing"] = False
 SGD = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "max_steps": 2}
 
 
@@ -110,6 +111,7 @@ def test_a_curriculum_resumes_exactly_and_the_saved_model_is_the_trained_one(tmp
         extra = lora() | {"quantization_config": four_bit("float32")} if kind == "4-bit" else {}
         settings = {"optim": "adamw_torch", "learning_rate": 0.01, "max_steps": 4, "per_device_train_batch_size": 4}
         settings |= {"save_strategy": "steps", "save_steps": 2, "curriculum_steps": 0.5, "num_negatives": 2}
+        settings["activation_checkpointing"] = kind == "4-bit"
         trainer = trainer_for(tmp_path / folder, tiny_base_dir, extra=extra, **settings)
         before = weights(trainer)
         trainer.train(resume)
@@ -145,6 +147,15 @@ def test_the_best_checkpoint_brings_its_own_projector(tmp_path):
     trainer.train()
     assert Path(trainer.state.best_model_checkpoint).name == "checkpoint-1"
     assert trainer.evaluate(ROWS)["eval_loss"] == pytest.approx(trainer.state.best_metric)
+
+
+def test_compute_metrics_gets_the_logits_of_the_loop(tmp_path):
+    def loss_of(found):
+        logits, labels = torch.tensor(found.predictions[:, :-1]), torch.tensor(found.label_ids[:, 1:])
+        return {"again": torch.nn.functional.cross_entropy(logits.mT, labels).item()}
+
+    metrics = trainer_for(tmp_path, extra={"compute_metrics": loss_of}, bottleneck=True).evaluate(ROWS)
+    assert metrics["eval_again"] == pytest.approx(metrics["eval_loss"], abs=1e-5)
 
 
 def texts_of(rows, tokenizer, row, stage=-1):

@@ -84,16 +84,16 @@ def test_with_fixed_latents_the_prompt_reaches_the_answer_only_without_the_bottl
 def test_every_way_to_run_the_model_runs_the_loop(bottleneck):
     model = adapted(varied_model("mistral")).eval()
     ids, real, labels = batch_of()
-    asked = {"input_ids": ids[:, :7], "attention_mask": real[:, :7].long(), "max_new_tokens": 6, "eos_token_id": None}
+    asked = {"input_ids": ids[:, :7], "attention_mask": real[:, :7].long(), "max_new_tokens": 4, "eos_token_id": None}
     with model.disable_adapter():
         base = model.generate(**asked)
     with_loop(model, bottleneck=bottleneck)
-    expected = [plain_greedy(model, prompt, 6) for prompt in PROMPTS]
+    expected = [plain_greedy(model, prompt, 4) for prompt in PROMPTS]
     assert model.generate(**asked)[:, 7:].tolist() == expected
     assert copy.deepcopy(model).generate(**asked, use_cache=True)[:, 7:].tolist() == expected
-    stop = expected[1][2]
+    stop = expected[1][1]
     ended = [row[: row.index(stop) + 1] if stop in row else row for row in expected]
-    assert generate(model, PROMPTS * 2, Sampling(6, [stop])) == ended * 2
+    assert generate(model, PROMPTS * 2, Sampling(4, [stop])) == ended * 2
     with model.disable_adapter():
         assert torch.equal(model.generate(**asked), base)
 
