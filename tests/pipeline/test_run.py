@@ -178,7 +178,7 @@ def test_every_bundled_recipe_runs_two_steps(name, tiny_dir, monkeypatch):
             [] if task == "arithmetic" else ["--dataset_name", "pairs.tsv" if path.stem == "dpo" else "questions.jsonl"]
         )
         short = ["--max_completion_length", "4"] if path.stem == "grpo" else []
-        assert main([path.stem, "--config", str(path), *flags, *data, *short]) == 0
+        assert main([path.stem.partition("_")[0], "--config", str(path), *flags, *data, *short]) == 0
         states = ["out/trainer_state.json"]
     else:
         kinds = [stage if isinstance(stage, str) else next(iter(stage)) for stage in stages]
