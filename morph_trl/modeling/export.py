@@ -73,8 +73,8 @@ class Saved:
         if self.components and not drop_components:
             raise MorphError(
                 f"The adapter {self.path} has MORPH components, which cannot be merged into the base's weights: "
-                f"{', '.join(self.components)}. Serve it with `morph_trl.load_model`, or take its LoRA part alone "
-                "with `morph-trl export --drop_components`."
+                f"{', '.join(sorted(self.components))}. Serve it with `morph_trl.load_model`, or take its LoRA "
+                "part alone with `morph-trl export --drop_components`."
             )
         if getattr(self.config, "quantization_config", None):
             raise MorphError(f"The weights of {self.config.name_or_path} are stored quantised. Start from 16-bit ones.")
@@ -180,6 +180,10 @@ def write_model(model: Any, saved: Saved, folder: Path, method: str, facts: dict
             "kept_experts": kept,
             **({"dropped_components": list(saved.components)} if saved.components and not adapted else {}),
             "results": facts,
+            "measured": [
+                row | ({"model": f"before {method}"} if row["model"] == "this model" else {})
+                for row in saved_record(saved.path).get("measured", ())
+            ],
         }
         write_record(draft, record)
     return facts

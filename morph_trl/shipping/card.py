@@ -19,7 +19,11 @@ _METHODS = {
     "prune": "pruning of experts",
     "export": "export as a plain model",
 }
-_ATTACHED = {"document_module": "--document", "multimodal_fusion": "--image", "video_module": "--video"}
+_ATTACHED = {
+    "document_module": ("a document", "--document"),
+    "multimodal_fusion": ("an image", "--image"),
+    "video_module": ("a video", "--video"),
+}
 _LOGGED = ("loss", "reward", "rewards/accuracies", "mean_token_accuracy")
 _OF_SPEED = ("runtime", "per_second", "num_tokens", "preparation_time")
 
@@ -42,7 +46,7 @@ def evaluated(evaluation: Evaluation, on: str, model: str = "this model") -> lis
 
 def logged(history: list[dict[str, Any]], step: int) -> list[dict[str, Any]]:
     """Rows for the record's `measured`: the last that a trainer logged of the weights of `step` or earlier ones."""
-    rows = {}
+    rows: dict[str, dict[str, Any]] = {}
     for entry in (entry for entry in history if entry.get("step", 0) <= step):
         for key, value in entry.items():
             name, held_out = key.removeprefix("eval_"), key.startswith("eval_")
@@ -119,8 +123,8 @@ def _notes(model: Published) -> list[str]:
 
 def _further_uses(model: Published) -> list[str]:
     uses = [
-        f"To ask about a file: {code(f'morph-trl chat {model.repo} {flag} FILE')}."
-        for name, flag in _ATTACHED.items()
+        f"To ask about {what}: {code(f'morph-trl chat {model.repo} {flag} FILE')}."
+        for name, (what, flag) in _ATTACHED.items()
         if name in model.components
     ]
     if trained_tools(model.tokenizer):

@@ -101,7 +101,8 @@ def public_config(value: Any, key: str = "") -> Any:
 
 def _methods(record: dict[str, Any]) -> list[str]:
     """What led to the model, first to last, as far as the folders that it started from are still there."""
-    methods, seen = [], set()
+    methods: list[str] = []
+    seen: set[str] = set()
     while record.get("method"):
         methods = [*record.get("methods", [record["method"]]), *methods]
         source = record.get("started_from")

@@ -67,7 +67,7 @@ class Repository:
             with suppress(HfHubHTTPError):
                 if self.private and api.model_info(name).private is False:
                     logger.warning(f"{name} exists already and is public. Publishing does not make it private.")
-            if self.revision not in (None, "main") and not str(self.revision).startswith("refs/"):
+            if self.revision and self.revision != "main" and not self.revision.startswith("refs/"):
                 api.create_branch(name, branch=self.revision, exist_ok=True)
         except _FAILURES as error:
             advice = _LOG_IN if _is_refusal(error) else "Check the connection and HF_ENDPOINT."
@@ -112,7 +112,8 @@ class Upload:
 
     def send(self, repository: Repository, message: str, under: str = "") -> Any:
         """Commit to the opened `repository`, in its folder `under`, and return the client's `CommitInfo`."""
-        api, where = HfApi(token=repository.token), {"repo_id": repository.name, "revision": repository.revision}
+        api = HfApi(token=repository.token)
+        where: dict[str, Any] = {"repo_id": repository.name, "revision": repository.revision}
         try:
             operations: list[Any] = [CommitOperationAdd(under + name, file) for name, file in self.files.items()]
             # What an earlier model has left, such as its masks or its adapter, would be loaded with this one.

@@ -63,7 +63,7 @@ def test_dropping_components_gives_the_lora_part_and_the_change_in_loss(tiny_dir
     whole = save_with_components(tiny_dir)
     assert main(shlex.split("export parts --output out")) == 1
     refusal = capsys.readouterr().err
-    assert "memory, moe_block, mod" in refusal and "--drop_components" in refusal
+    assert "memory, mod, moe_block" in refusal and "--drop_components" in refusal
 
     facts = run(capsys, "export parts --drop_components --data rows.jsonl --output out")
     lora = get_peft_model(load_model(tiny_dir)[0], LoraConfig(r=2, target_modules="all-linear")).eval()
@@ -113,10 +113,13 @@ def test_gguf_gets_the_template_and_the_token_that_ends_a_turn(capsys):
     tokenizer = AutoTokenizer.from_pretrained(save_tiny("base"))
     tokenizer.eos_token, tokenizer.chat_template = "<|endoftext|>", "{{ eos_token }}" + CHAT
     tokenizer.save_pretrained("base")
+    Path("base/tokenizer.model").write_text("pieces")
     facts = run(capsys, "export base --format gguf --llama_cpp llama.cpp --outtype q8_0 --output 'out/my model.gguf'")
     assert {file.name for file in Path("out").iterdir()} == {"my model.gguf", "Modelfile"}
     given = json.loads(Path(facts["gguf"]).read_text())
     assert given["outtype"] == "q8_0" and "model.safetensors" in given
+    added = json.loads(given["tokenizer_config.json"])["added_tokens_decoder"]["2"]
+    assert given["tokenizer.model"] == "pieces" and (added["content"], added["special"]) == ("<|im_end|>", True)
     Path("seen").mkdir()
     for name in ("tokenizer.json", "tokenizer_config.json"):
         Path("seen", name).write_text(given[name])

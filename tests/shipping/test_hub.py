@@ -20,6 +20,7 @@ from morph_trl.errors import MorphError
 from morph_trl.modeling.experts import MASKS, set_masks
 from morph_trl.modeling.latent.wiring import latent_loop
 from morph_trl.modeling.record import write_record
+from tests import manuals, media
 from tests.experts.moe import KEPT, logits, save_moe
 from tests.modeling.components.models import TOKENIZER, stirred
 from tests.shipping.stand_in import READER, WRITER
@@ -188,6 +189,28 @@ def test_a_latent_model_goes_up_with_its_loop_and_cannot_be_merged(hub, capsys):
     assert set(files) == ADAPTER_FILES | {"latent.safetensors"} and b"latent reasoning" in files["README.md"]
     assert_close(latent_loop(run_card(files)["model"]).state_dict(), load_file("run/latent.safetensors"))
     assert run("export run --drop_components --output out") == 1 and "reasons in latents" in capsys.readouterr().err
+
+
+def test_an_adapter_for_documents_and_images_goes_up_whole_and_exports_its_lora_part(hub, capsys, caplog):
+    rows = [{"document": "A zebra. " * 9}, {"images": [media.save_image("diary.png")]}]
+    Path("both.jsonl").write_text(
+        "".join(json.dumps({"question": "What?", "answer": "okapi"} | r) + "\n" for r in rows)
+    )
+    manuals.save_encoder(Path("reader"))
+    components = {
+        "document_module": {"encoder": str(Path("reader").resolve()), "budget": 60, "part_tokens": 8},
+        "multimodal_fusion": {"encoder": media.save_encoder(Path("eye").resolve()), "size": 16},
+    }
+    flags = f"--dataset_name both.jsonl --components '{json.dumps(components)}' --hub_strategy end"
+    assert run(f"{SFT} --model_name_or_path acme/tiny {flags}") == 0 and "look for it at ./eye" in caplog.text
+    files = hub.files("me/run")
+    assert set(files) == ADAPTER_FILES and b"chat me/run --image FILE" in files["README.md"]
+    assert_nothing_private(hub)
+    assert_close(run_card(files)["model"].state_dict(), load_model("run")[0].state_dict())
+    assert run("export run --output out") == 1
+    assert run("export run --drop_components --output out --json") == 0
+    facts = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert set(facts["dropped_components"]) == set(components) and facts["loss_rows"] == 2 and facts["loss_change"]
 
 
 def test_push_names_what_it_cannot_publish(hub, tiny_dir, capsys, caplog):

@@ -79,4 +79,5 @@ def test_the_commands_of_shipping(hub):
     Path("llama.cpp/convert_hf_to_gguf.py").write_text(CONVERTER)
     run_commands("shipping.md", "acme/tiny")
     assert "adapter_config.json" in hub.files("me/my-adapter") and "config.json" in hub.files("me/my-model")
+    assert b"`before export`" in hub.files("me/my-model")["README.md"]
     assert Path("gguf/Modelfile").is_file() and Path("recipes/arithmetic/sft.yaml").is_file()
