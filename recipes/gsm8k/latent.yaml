@@ -1,14 +1,15 @@
 # accelerate launch recipes/latent.py --config recipes/gsm8k/latent.yaml [--dataset_name train.jsonl] [--load_in_4bit]
-# A short run that suits a CPU. Both losses fall; docs/results.md has the figures. latent_gpu.yaml is a whole run.
+# A check that suits a CPU: both losses fall on 12 rows, as docs/results.md shows. latent_gpu.yaml is a whole run.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 task: gsm8k
 output_dir: output/gsm8k-latent
 answer_only: true
+infonce_weight: 1.0
 use_peft: true
 lora_dropout: 0.0
 activation_checkpointing: false
-learning_rate: 1.0e-3
+learning_rate: 5.0e-4
 per_device_train_batch_size: 4
-max_rows: 40
+max_rows: 12
 max_steps: 20
 logging_steps: 1

@@ -23,6 +23,7 @@ NEW_MODEL = {
         "intermediate_size": 48,
         "num_hidden_layers": 1,
         "num_attention_heads": 2,
+        "initializer_range": 0.15,
     },
 }
 
@@ -31,14 +32,15 @@ NEW_MODEL = {
 def run(tmp_path_factory):
     """A pipeline's folder. Its model has learnt to say a question's digit, which only the latents can bring it."""
     folder = tmp_path_factory.mktemp("latent")
-    rows = [
-        {"question": f"{word} {n}", "answer": str(n)}
-        for word in ("Say", "Give", "Tell", "Name")
-        for n in range(4)
-    ]
+    rows = [{"question": f"{word} {n}", "answer": str(n)} for word in ("Say", "Give", "Tell", "Name") for n in range(4)]
     (data := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     latent = {"num_latents": 2, "bottleneck": True, "latent_target": "final", "max_steps": 30}
-    latent |= {"muon": True, "learning_rate": 0.01, "per_device_train_batch_size": 16, "activation_checkpointing": False}
+    latent |= {
+        "lr_scheduler_type": "constant",
+        "learning_rate": 0.01,
+        "per_device_train_batch_size": 16,
+        "activation_checkpointing": False,
+    }
     scoring = {"task": "gsm8k", "task_options": {"test_data": str(data)}, "max_new_tokens": 6}
     stages = [{"latent": latent | {"dataset_name": str(data), "save_strategy": "no"}}, {"eval": scoring}]
     recipe = NEW_MODEL | {"stages": stages}
