@@ -35,6 +35,7 @@ class WholeCheckpoints(Stopping, Position):
     def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         folder, writes = Path(self.args.output_dir), self.args.should_save
         self._identity, self._saved_step, self._step_loss, self._owes_checkpoint = None, -1, 0.0, False
+        self._before_step = None
         with locked(folder, writes), stop_signals() as self._signals, explained_disk(folder):
             if checkpoint := in_step(lambda: _choose(folder, resume_from_checkpoint), writes):
                 self._meet(Path(checkpoint))
@@ -100,13 +101,8 @@ class WholeCheckpoints(Stopping, Position):
         return super()._finalize_training(trial, *args, **kwargs)
 
     def _load_from_checkpoint(self: Any, resume_from_checkpoint: str, model: Any = None) -> None:
-        # PEFT loads an adapter in fp32 and all trainable, whatever the run had made of it.
-        before = [(weight, weight.dtype, weight.requires_grad) for weight in self.model.parameters()]
-        with _current_names(self.model, resume_from_checkpoint):
+        with _current_names(self.model, resume_from_checkpoint), _same_parameters(self.model):
             super()._load_from_checkpoint(resume_from_checkpoint, model)  # type: ignore[misc]
-        for weight, dtype, trained in before:
-            if (weight.dtype, weight.requires_grad) != (dtype, trained):
-                weight.data, weight.requires_grad = weight.data.to(dtype), trained
         # The callback restores them itself, after it has planned its rounds from the run's first masks.
         if not any(isinstance(callback, ExpertPruningCallback) for callback in self.callback_handler.callbacks):
             restore_masks(self.model, resume_from_checkpoint)
@@ -135,6 +131,20 @@ def _writing_into(trainer: Any, drafts: Path) -> Iterator[None]:
     finally:
         trainer.state.best_global_step = best
         del trainer._get_output_dir, trainer._push_from_checkpoint
+
+
+@contextmanager
+def _same_parameters(model: Any) -> Iterator[None]:
+    """PEFT loads an adapter as new parameters in fp32, and all trainable, whatever the run had made of it."""
+    before = {name: (weight, weight.requires_grad) for name, weight in model.named_parameters()}
+    yield
+    for name, loaded in list(model.named_parameters()):
+        weight, trained = before.get(name, (loaded, loaded.requires_grad))
+        if weight is not loaded:
+            weight.data = loaded.data.to(weight.dtype)
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, weight)
+        weight.requires_grad = trained
 
 
 @contextmanager

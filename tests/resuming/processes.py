@@ -48,6 +48,14 @@ class AtStep:
         return loss
 
 
+class InSlowStep(AtStep):
+    def arm(self):
+        from morph_trl.trainers.resuming import stopping
+
+        stopping.QUICK_STEP = 0
+        super().arm()
+
+
 class NanLoss(AtStep):
     def strike(self, trainer, loss):
         return loss * float("nan")
@@ -81,7 +89,7 @@ class AtFile:
 
     def arm(self):
         def hook(event, args):
-            if event in self.event.split() and fnmatch(str(args[0]), self.pattern):
+            if event == self.event and fnmatch(str(args[0]), self.pattern):
                 self.skip -= 1
                 if self.skip == -1:
                     os.kill(os.getpid(), self.signal)
@@ -94,19 +102,23 @@ def _server():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.resuming.warm"])
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    with mock.patch.dict(os.environ, PYTHONPATH=path, CUDA_VISIBLE_DEVICES="", TOKENIZERS_PARALLELISM="false"):
+    no_threads = {"TOKENIZERS_PARALLELISM": "false", "JE_ARROW_MALLOC_CONF": "background_thread:false"}
+    with mock.patch.dict(os.environ, no_threads, PYTHONPATH=path, CUDA_VISIBLE_DEVICES=""):
         multiprocessing.forkserver.ensure_running()
     return context
 
 
 def _main(words, folder, log, environment, accident):
+    multiprocessing.set_start_method("fork", force=True)  # for a loader's workers, as in a process of its own
     os.chdir(folder)
     os.environ.update(environment)
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     from morph_trl.cli.main import main
+    from morph_trl.trainers.resuming import stopping
 
+    stopping.QUICK_STEP = float("inf")  # however busy the machine is
     if accident:
         accident.arm()
     sys.exit(main(words))

@@ -75,6 +75,7 @@ def test_a_second_run_is_kept_out_and_changes_are_named(sft, model):
     assert records[0]["format_version"] == 1 and {"torch", "trl", "morph-trl"} <= records[0]["versions"].keys()
 
 
+@thorough
 def test_a_named_checkpoint_is_a_start_and_damaged_ones_are_passed_over(sft):
     sft += " --max_steps 5 --save_total_limit 9"
     run(f"{sft} --output_dir whole")
@@ -90,6 +91,7 @@ def test_a_named_checkpoint_is_a_start_and_damaged_ones_are_passed_over(sft):
     assert_same("out", "whole")
 
 
+@thorough
 def test_a_pipeline_names_the_setting_that_makes_it_start_over(model):
     stage = {"dataset_name": "rows.jsonl", "max_steps": 2, "save_steps": 1}
     Path("p.yaml").write_text(json.dumps({"model_name_or_path": model, "stages": [{"sft": stage}]}))

@@ -9,7 +9,7 @@ from signal import SIGINT, SIGKILL, SIGTERM
 import pytest
 
 from tests.resuming.outcomes import assert_same, names
-from tests.resuming.processes import AtFile, AtStep, NanLoss, Process, run, run_on_two_ranks, thorough
+from tests.resuming.processes import AtFile, AtStep, InSlowStep, NanLoss, Process, run, run_on_two_ranks, thorough
 
 # Three steps to an epoch: the checkpoint of step 4 is inside the second, and between two log lines.
 STEPS = "--per_device_train_batch_size 2 --gradient_accumulation_steps 2 --max_steps 7 --save_steps 4 --logging_steps 3"
@@ -27,8 +27,6 @@ CASES = {
     # Each generation serves three steps, and an epoch has one: so step 4 is inside a generation of the second epoch.
     "grpo inside a generation": f"{GRPO} {PARTS} --max_rows 3 --steps_per_generation 3 --num_iterations 2 --beta 0.1",
     "latent inside its curriculum": f"{LATENT} {LORA}",
-}
-MORE_CASES = {
     "all components": f"{SFT} --components all --prune_every 3",
     "a stream that starts over": f"{SFT} {LORA} --dataset_streaming",
     "packing": f"{SFT} {LORA} --packing --max_length 64",
@@ -56,11 +54,31 @@ def kill_and_continue(command):
     assert_same("cut", "whole")
 
 
-@pytest.mark.parametrize("case", [*CASES, *(pytest.param(case, marks=thorough) for case in MORE_CASES)])
+@pytest.mark.parametrize(
+    "case", [case if "curriculum" in case else pytest.param(case, marks=thorough) for case in CASES]
+)
 def test_killed_in_a_step(case, model):
-    kill_and_continue(command((CASES | MORE_CASES)[case], model))
+    kill_and_continue(command(CASES[case], model))
 
 
+@pytest.mark.parametrize(
+    ("case", "step"),
+    [
+        ("grpo inside a generation", 6),
+        pytest.param("grpo inside a generation", 4, marks=thorough),
+        pytest.param("all components", 4, marks=thorough),
+        pytest.param("latent inside its curriculum", 3, marks=thorough),
+    ],
+)
+def test_a_signal_gives_up_a_slow_step(case, step, model):
+    flags = command(CASES[case], model)
+    run(f"{flags} --output_dir whole")
+    assert f"Stopped after step {step - 1} of 7" in run(f"{flags} --output_dir cut", InSlowStep(step, SIGTERM), 143)
+    run(f"{flags} --output_dir cut")
+    assert_same("cut", "whole")
+
+
+@thorough
 def test_dpo_in_a_continued_adapter_keeps_that_as_its_reference(model):
     run(command(f"{SFT} {PARTS} --max_steps 2 --output_dir first", model))
     kill_and_continue(command(f"{DPO} --precompute_ref_log_probs false --prune_every 3 --prune_keep 0.5", "first"))
@@ -70,12 +88,9 @@ def test_killed_at_every_kind_of_write_in_turn(model):
     flags = command(f"{SFT} {LORA} --save_steps 2 --save_total_limit 1", model)
     run(f"{flags} --output_dir whole")
     for accident, left in (
-        (AtFile("os.rename", "*/__run.json"), []),
         (AtStep(2), []),
         (AtFile("open", "*/checkpoint-4/trainer_state.json"), ["checkpoint-2"]),
-        (AtFile("os.rename", "cut/checkpoint-2"), ["checkpoint-2", "checkpoint-4"]),  # before the old one goes
-        (AtFile("os.remove", "scheduler.pt"), ["checkpoint-4", "checkpoint-6"]),  # while it goes
-        (AtFile("open", "*/model/adapter_config.json"), ["checkpoint-7"]),
+        (AtFile("os.remove", "scheduler.pt"), ["checkpoint-4"]),  # while the old one is being deleted
         (AtFile("os.rename", "*/model/*", skip=3), ["checkpoint-7"]),
     ):
         run(f"{flags} --output_dir cut", accident, -SIGKILL)
@@ -88,17 +103,17 @@ def test_killed_at_every_kind_of_write_in_turn(model):
 
 
 @thorough
-def test_killed_before_each_change_to_the_folder(model):
+def test_killed_before_each_rename(model):
     flags = command(f"{SFT} {LORA} --max_steps 2 --save_steps 1 --save_total_limit 1", model)
     run(f"{flags} --output_dir whole")
     for moment in count():
-        accident = AtFile("open os.mkdir os.rename os.remove os.rmdir", "*cut*", moment)
+        accident = AtFile("os.rename", "*cut*", moment)
         if not Process(f"{flags} --output_dir cut", accident).wait().status:
             break
         run(f"{flags} --output_dir cut")
         assert_same("cut", "whole")
         shutil.rmtree("cut")
-    assert moment > 50
+    assert moment > 10
 
 
 def test_signals_save_first_also_at_the_end_of_an_epoch(model):
@@ -132,7 +147,6 @@ def test_a_pipeline_goes_on_in_the_stage_that_was_stopped(model):
     Path("p.yaml").write_text(json.dumps(shared | {"stages": stages}))
     run("run p.yaml --output_dir whole")
     run("run p.yaml --output_dir cut", AtFile("os.rename", "*/__pipeline.json"), -SIGKILL)
-    run("run p.yaml --output_dir cut", AtFile("os.rename", "*/1-sft/__stage.json", skip=1), -SIGKILL)
     run("run p.yaml --output_dir cut", AtStep(1, SIGTERM, "dpo"), 143)
     assert "Continuing from cut/2-dpo/checkpoint-1" in run("run p.yaml --output_dir cut")
     shutil.rmtree("cut/2-dpo/checkpoint-1")

@@ -5,16 +5,23 @@ completions that are generated and not yet used up.
 """
 
 import json
+import random
 from collections import defaultdict, deque
 from collections.abc import Sized
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
 from morph_trl.log import logger
+
+# What a step changes in the trainer before its update.
+_MOVED = ("_epoch", "_batches", "_shuffled_by", "_tr_loss", "_metrics", "current_flos")
+_MOVED_IN_GRPO = ("_step", "_buffered_inputs", "entropy_coef", "_last_world_entropy")
 
 
 class Position:
@@ -31,6 +38,24 @@ class Position:
     def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:
         self._batches += 1
         return super().training_step(*args, **kwargs)  # type: ignore[misc]
+
+    def _mark(self: Any) -> tuple[Any, ...]:
+        """Between two steps: what `_go_back` needs."""
+        values = {name: deepcopy(getattr(self, name)) for name in _MOVED}
+        values |= {name: getattr(self, name) for name in _MOVED_IN_GRPO if hasattr(self, name)}
+        device = self.args.device
+        on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        states = (random.getstate(), np.random.get_state(), torch.get_rng_state(), on_device)
+        return values, self.state.num_input_tokens_seen, *states
+
+    def _go_back(self: Any, mark: tuple[Any, ...]) -> None:
+        values, self.state.num_input_tokens_seen, python, numpy, cpu, on_device = mark
+        vars(self).update(values)
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        if on_device is not None:
+            torch.get_device_module(self.args.device).set_rng_state(on_device, self.args.device)
 
     def _position_file(self: Any, checkpoint: str | Path) -> Path:
         return Path(checkpoint, f"_position_{self.args.process_index}_of_{self.args.world_size}.safetensors")

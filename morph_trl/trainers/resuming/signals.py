@@ -14,11 +14,15 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ECHO = 1.0  # seconds in which a second Ctrl-C is the first again, passed on by a launcher
 
 
+class CutShort(BaseException):
+    """A signal has come inside `Signals.cutting_short`."""
+
+
 class Signals:
     active: ClassVar["Signals | None"] = None
 
     def __init__(self, exits: bool) -> None:
-        self.exits, self.held = exits, False
+        self.exits, self.held, self._cuts = exits, False, False
         self._number, self._time, self._process = 0, 0.0, os.getpid()
 
     def receive(self, number: int, _: object) -> None:
@@ -32,7 +36,20 @@ class Signals:
         if not self.held or number == signal.SIGINT and time.monotonic() - self._time > _ECHO:
             self.leave(number)
         if first:  # not through the log: the signal may have come in the middle of a write to its stream
-            os.write(2, b"\nStopping after this step, with a checkpoint. Another Ctrl-C stops at once, without one.\n")
+            os.write(2, b"\nStopping with a checkpoint. Another Ctrl-C stops at once, without one.\n")
+        if self._cuts:
+            self._cuts = False
+            raise CutShort
+
+    @contextmanager
+    def cutting_short(self) -> Iterator[None]:
+        try:
+            if self._number:
+                raise CutShort
+            self._cuts = True
+            yield
+        finally:
+            self._cuts = False
 
     def received(self) -> int:
         """The signal that any rank has had, or 0. All ranks must ask together."""

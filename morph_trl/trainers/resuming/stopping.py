@@ -1,6 +1,12 @@
-"""Stopping between two steps, on all ranks together: at a signal with a checkpoint, and at a NaN without one."""
+"""Stopping between two steps, on all ranks together: at a signal with a checkpoint, and at a NaN without one.
+
+`accelerate launch` kills a single process five seconds after it has passed a signal on. So a command on one process
+gives up a slow step, which has changed no weight yet, and saves the run as it stood before.
+"""
 
 import math
+import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -10,8 +16,10 @@ from tqdm.auto import tqdm
 
 from morph_trl.errors import MorphError
 from morph_trl.log import logger
-from morph_trl.trainers.resuming.signals import Signals
+from morph_trl.trainers.resuming.signals import CutShort, Signals
 from morph_trl.trainers.resuming.store import what_is_left
+
+QUICK_STEP = 1.0  # in seconds
 
 
 class Stopping:
@@ -21,9 +29,20 @@ class Stopping:
     _saved_step = -1  # of the checkpoint that was last written or read
     _step_loss: Any = 0.0  # summed over the micro-batches of the step under way
     _stepped = _owes_checkpoint = False
+    _before_step: Any = None  # the position to go back to, if the step under way may be given up
+    _step_began = 0.0
+
+    def _run_epoch(self: Any, **kwargs: Any) -> None:
+        self._step_began = time.monotonic()
+        try:
+            super()._run_epoch(**kwargs)  # type: ignore[misc]
+        except CutShort:
+            self._go_back(self._before_step)
+            self._stop(self._signals.received(), kwargs["model"], kwargs["trial"])
 
     def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        loss = super().training_step(*args, **kwargs)  # type: ignore[misc]
+        with nullcontext() if self._before_step is None else self._signals.cutting_short():
+            loss = super().training_step(*args, **kwargs)  # type: ignore[misc]
         self._step_loss = self._step_loss + loss
         return loss
 
@@ -64,12 +83,17 @@ class Stopping:
         waits = stepped and ends and "epoch" in (self.args.eval_strategy, self.args.logging_strategy)
         due = control.should_save or self._owes_checkpoint
         control.should_save, self._owes_checkpoint = due and not waits, due and waits
+        slow = time.monotonic() - self._step_began > QUICK_STEP if stepped else self._before_step is not None
         super()._maybe_log_save_evaluate(loss, norm, model, trial, *args, **kw)  # type: ignore[misc]
-        if not waits and self._signals is not None and (number := self._signals.received()):
-            self._save_to_stop(model, trial)
-            self._signals.leave(number)
+        if self._signals is None:
+            return
+        if not waits and (number := self._signals.received()):
+            self._stop(number, model, trial)
+        # A script may go on with this trainer, which a step that is cut short could leave in any state.
+        alone = self._signals.exits and self.args.world_size == 1 and not self._is_sharded()
+        self._before_step, self._step_began = self._mark() if slow and alone else None, time.monotonic()
 
-    def _save_to_stop(self: Any, model: Any, trial: Any) -> None:
+    def _stop(self: Any, number: int, model: Any, trial: Any) -> None:
         args, only_model = self.args, self.args.save_only_model
         if self._saved_step != self.state.global_step or only_model:
             args.save_only_model = False
@@ -83,3 +107,4 @@ class Stopping:
         with tqdm.external_write_mode():
             logger.info(f"Stopped after step {steps}. {what_is_left(Path(args.output_dir))} {again} to continue.")
         self.accelerator.wait_for_everyone()  # a launcher ends all ranks as soon as one has left
+        self._signals.leave(number)
