@@ -8,4 +8,4 @@ fsdp_config:
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
   fsdp_reshard_after_forward: true
   fsdp_state_dict_type: FULL_STATE_DICT  # with any other, the trainer's `save_model` writes nothing
-  fsdp_cpu_ram_efficient_loading: false  # so that a reference, a judge and an evaluation open whole in every process
+  fsdp_cpu_ram_efficient_loading: false  # the launcher's default is true, which has not been tested

@@ -6,13 +6,17 @@ are refused here.
 
 import os
 import re
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import psutil
 import torch
 from accelerate import PartialState
+from accelerate.utils import gather_object
+from datasets import config as datasets_config
 
 from morph_trl.errors import MorphError
 from morph_trl.log import logger
@@ -73,7 +77,21 @@ def cannot_precompute(args: Any, adapted: bool) -> str | None:
         return "under ZeRO-3 the cache of scores cannot tell one model from another"
     if sharding(args) == FSDP and adapted:  # for all weights, TRL loads and shards a reference of its own
         return "under FSDP the adapter's base reaches its device only when training begins"
+    if not is_shared(datasets_config.HF_DATASETS_CACHE):  # TRL's first process writes the scores there for all
+        return "the machines do not share the cache of `datasets` (HF_DATASETS_CACHE)"
     return None
+
+
+def is_shared(folder: str | Path) -> bool:
+    """Whether every machine of the launch sees what the first writes in `folder`. All processes must ask together."""
+    if os.environ.get("WORLD_SIZE") == os.environ.get("LOCAL_WORLD_SIZE"):
+        return True
+    path = Path(folder).absolute()
+    nearest = next(parent for parent in (path, *path.parents) if parent.is_dir())
+    writes = PartialState().is_main_process and os.access(nearest, os.W_OK)
+    with NamedTemporaryFile(dir=nearest, prefix="_probe-") if writes else nullcontext() as probe:
+        name = gather_object([probe and Path(probe.name).name])[0]
+        return not name or all(gather_object([(nearest / name).exists()]))  # an unwritable folder has its own message
 
 
 def join_processes() -> Any:
@@ -88,14 +106,19 @@ def check_launch(args: Any) -> None:
     """Refuse a launch that a trainer with the config `args` would run as something else."""
     check_started(args.device)
     _check_joined(args.world_size, args.device)
-    kind, launched = sharding(args), "LOCAL_RANK" in os.environ
+    kind = sharding(args)
     if kind == FSDP and args.device.type in WITHOUT_FSDP:
         raise MorphError(
             f"FSDP needs GPUs: on the device {args.device.type}, accelerate would shard nothing. Launch with {_DDP}."
         )
     if _BITSANDBYTES.fullmatch(getattr(args.optim, "value", args.optim)) and _fsdp_version(args) == 2:
         check_shardable(args, "An `optim` of bitsandbytes")
-    if kind and not launched:
+    if not args.save_on_each_node and not is_shared(args.output_dir):
+        raise MorphError(
+            f"The machines do not share {args.output_dir}. Each process saves its own state into the checkpoints, and "
+            "reads them back. Choose an `output_dir` on storage that all of them mount."
+        )
+    if kind and not _is_launched():
         raise MorphError(
             f"{kind} shards over the processes of a launcher, and this one has none. Start it with `accelerate launch "
             "--config_file FILE`, and a file of accelerate_configs/; or remove `fsdp` and `deepspeed`."
@@ -130,6 +153,10 @@ def check_started(device: torch.device) -> None:
             f"{here} processes were started on this machine, and each needs a GPU of its own, of which it has {gpus}. "
             "Lower `--num_processes`."
         )
+
+
+def _is_launched() -> bool:
+    return "LOCAL_RANK" in os.environ
 
 
 def _fsdp_version(args: Any) -> int:

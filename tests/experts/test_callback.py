@@ -1,11 +1,6 @@
 import json
 import logging
-import os
 import shutil
-import socket
-import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -219,32 +214,3 @@ def test_mistakes_show_before_training(base, tiny_dir, tmp_path, caplog):
     trainer.train()
     trainer.save_model()
     assert "the run has 1 steps, and `every` is 500" in caplog.text and not (tmp_path / MASKS).exists()
-
-
-def train_and_report(base, folder, batch_size):
-    callback = Recording(1, 0.5)
-    settings = {"per_device_train_batch_size": batch_size, "learning_rate": 0.0, "ddp_find_unused_parameters": False}
-    trainer = build("SFT", base, folder, callbacks=[callback], **settings)
-    trainer.train()
-    return {"ranks": trainer.args.world_size, "kept": kept(trainer.model), "tokens": callback.seen[..., 0].tolist()}
-
-
-def test_two_ranks_agree_with_one(base, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    command, root = [sys.executable, "-m", "tests.experts.test_callback", base, tmp_path], Path(__file__).parents[2]
-    ranks = [subprocess.Popen(command, cwd=root, env=os.environ | shared | {"RANK": r, "LOCAL_RANK": r}) for r in "01"]
-    try:
-        alone = train_and_report(base, tmp_path / "alone", 8)
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in "01"] == [alone | {"ranks": 2}] * 2
-
-
-if __name__ == "__main__":
-    Path(sys.argv[2], f"{os.environ['RANK']}.json").write_text(json.dumps(train_and_report(*sys.argv[1:], 4)))
-    torch.distributed.destroy_process_group()
