@@ -18,6 +18,7 @@ from morph_trl.modeling.components.active import Active, active_components, exam
 from morph_trl.modeling.components.base import Readings
 from morph_trl.modeling.components.marks import ASKED, last_answer, marked
 from morph_trl.modeling.hardware import explained_memory
+from morph_trl.modeling.latent.wiring import latent_loop
 from morph_trl.modeling.loading import inference
 
 _TOKEN_BUDGET = 2048  # of a batch that is read, padding included
@@ -33,6 +34,7 @@ def parameter_counts(model: Any) -> dict[str, int]:
     """The trainable parameters by component, with all others under "lora"."""
     active, counts = active_components(model), Counter({"lora": 0})
     owners = {id(p): name for name, part in active.components.items() for p in part.parameters()} if active else {}
+    owners |= {id(p): "latent_loop" for p in loop.parameters()} if (loop := latent_loop(model)) else {}
     for parameter in model.parameters():
         if parameter.requires_grad:
             counts[owners.get(id(parameter), "lora")] += parameter.numel()
