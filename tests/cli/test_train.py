@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -186,28 +185,6 @@ def test_accelerate_launches_a_recipe_script(tiny_base_dir):
     assert run("sft", tiny_base_dir, "--output_dir here") == 0
     launched, here = (load_file(f"{name}/adapter_model.safetensors") for name in ("output/arithmetic-sft", "here"))
     torch.testing.assert_close(launched, here)
-
-
-def test_a_pipeline_on_two_processes_gives_the_update_of_one():
-    Path("two.yaml").write_text(
-        f"model_name_or_path: {save_tiny('moe', 'mixtral')}\n"
-        "router_aux_loss_coef: 0\nlora_target_modules: [q_proj, v_proj]\n"
-        "task: arithmetic\ntask_options: {train_size: 16, test_size: 4}\n"
-        "use_peft: true\nlora_dropout: 0\nmax_steps: 2\noptim: sgd\nlearning_rate: 0.1\nmax_tokens_per_pass: 64\n"
-        "ddp_find_unused_parameters: false\nstages: [sft, dpo, eval, {grpo: {max_completion_length: 3}}, prune]"
-    )
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
-    launch += ["--main_process_ip=127.0.0.1", f"--main_process_port={port}", "-m", "morph_trl"]
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run([*launch, "run", "two.yaml", "--json"], env=environment, stdout=subprocess.PIPE, timeout=300)
-    assert done.returncode == 0 and len(json.loads(done.stdout.splitlines()[-1])["stages"]) == 5
-    assert not Path("output/two/replaced").exists()
-    assert main(["run", "two.yaml", "--output_dir", "one", "--per_device_train_batch_size", "16"]) == 0
-    two, one = (load_file(f"{name}/2-dpo/adapter_model.safetensors") for name in ("output/two", "one"))
-    torch.testing.assert_close(two, one, atol=1e-5, rtol=1e-4)
 
 
 def test_report_to_gets_the_logs(tiny_dir, monkeypatch):

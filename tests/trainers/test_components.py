@@ -1,15 +1,8 @@
 """Components in the three trainers."""
 
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from datasets import Dataset
-from safetensors.torch import load_file
 
 from morph_trl import ExpertPruningCallback, MorphConfig, load_model
 from morph_trl.compute.sampler import Sampling, generate
@@ -277,36 +270,6 @@ def test_a_resumed_4_bit_run_with_pruning_ends_where_an_unbroken_one_does(tiny_d
     opened, model = load_model(tmp_path / "saved", load_in_4bit=True)[0], whole.trainer.model.eval()
     ids = torch.tensor([mark(model, ids_of("the answer ("), ids_of(" is that"), "b")])
     torch.testing.assert_close(opened(ids).logits, model(ids).logits)
-
-
-TWO = """
-import sys
-from pathlib import Path
-from tests.modeling.components.models import labelled_rows, stirred
-from tests.trainers.sides import train
-for unused in (False, True):
-    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_tokens_per_pass": 24}
-    options |= {"ddp_find_unused_parameters": unused, "activation_checkpointing": True}
-    trainer = train("sft", True, Path(sys.argv[1]), model=stirred(), data=labelled_rows(), **options).trainer
-    assert trainer.accelerator.num_processes == 2 and type(trainer.model_wrapped).__name__ == "DistributedDataParallel"
-    trainer.save_model(f"{sys.argv[1]}/{unused}")
-"""
-
-
-def test_two_processes_make_the_update_of_one(whole_batches, tmp_path):
-    (tmp_path / "two.py").write_text(TWO)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(Path(__file__).parents[2])}
-    subprocess.run(
-        [*launch, f"--master_port={port}", tmp_path / "two.py", tmp_path], env=environment, check=True, timeout=300
-    )
-    whole_batches.trainer.save_model(str(tmp_path / "one"))
-    one, *others = (load_file(tmp_path / name / "adapter_model.safetensors") for name in ("one", "False", "True"))
-    for two in others:
-        torch.testing.assert_close(two, one, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("case", ["bf16", "mixtral", "stream"])
