@@ -25,6 +25,7 @@ from morph_trl.evaluation.results import Evaluation, compare, with_interval
 from morph_trl.pipeline.options import parse_stage, read_stage_recipe
 from morph_trl.pipeline.stage import train
 
+RECIPE = "arithmetic/latent_scratch"
 METHODS: dict[str, dict[str, Any]] = {
     "direct": {"num_latents": 0, "answer_only": True, "curriculum_steps": 0},
     "latent": {},
@@ -37,15 +38,15 @@ TIMINGS = 3
 
 def trained(recipe: dict[str, Any], work: Path, method: str, rate: float, seed: int) -> dict[str, Any]:
     folder = work / f"{recipe['architecture_config']['num_hidden_layers']}-layers-{method}-{rate:g}-{seed}"
-    if not (file := folder / "benchmark.json").is_file():
-        settings = recipe | METHODS[method] | {"learning_rate": rate, "seed": seed, "output_dir": str(folder)}
+    settings = recipe | METHODS[method] | {"learning_rate": rate, "seed": seed, "output_dir": str(folder)}
+    if not (file := folder / "benchmark.json").is_file() or json.loads(file.read_text())["settings"] != settings:
         record = train(parse_stage("latent", settings | {"eval_steps": recipe["max_steps"]}))
         last = next(entry for entry in reversed(record.history) if "lm_loss" in entry)
         run = {"learning_rate": rate, "seed": seed, "validation": record.evaluation.metrics["accuracy"]["value"]}
         seconds = next(entry["train_runtime"] for entry in record.history if "train_runtime" in entry)
         run |= {"seconds": seconds, "tokens": record.facts["tokens"], "last_log": last}
-        file.write_text(json.dumps(run))
-    return json.loads(file.read_text()) | {"folder": folder}
+        file.write_text(json.dumps({"settings": settings, "run": run}))
+    return json.loads(file.read_text())["run"] | {"folder": folder}
 
 
 def milliseconds(model: Any, tokenizer: Any, task: Any, rows: list[Any]) -> dict[str, float]:
@@ -83,6 +84,7 @@ def compare_methods(recipe: dict[str, Any], work: Path, rates: list[float], seed
             run |= {"accuracy": evaluation.metrics["accuracy"]["value"], "latents": evaluation.latents}
         pooled[method] = Evaluation([row for evaluation in evaluations for row in evaluation.rows])
         result["accuracy"] = pooled[method].metrics["accuracy"]
+        result["over_seeds"] = over_seeds([run["accuracy"] for run in result["runs"]])
     # In turns, so that a slow minute of the machine falls on all methods. Each model keeps its best time.
     for _ in range(TIMINGS):
         for method, result in results.items():
@@ -100,12 +102,20 @@ def compare_methods(recipe: dict[str, Any], work: Path, rates: list[float], seed
 
 def markdown(results: dict[str, Any]) -> str:
     costs = ["seconds", "tokens_an_answer", *(f"ms_at_batch_{size}" for size in TIMED_PROMPTS)]
-    methods = [["method", "accuracy", "by seed", "learning rate", *costs]]
+    methods = [["method", "accuracy", "over seeds", "by seed", "learning rate", *costs]]
     for method, result in results["methods"].items():
         runs = result["runs"]
         each = ", ".join(f"{run['accuracy']:.3f}" for run in runs)
         means = [f"{fmean(run[key] for run in runs):.3g}" for key in costs]
-        methods.append([method, with_interval(result["accuracy"]), each, str(runs[0]["learning_rate"]), *means])
+        methods.append(
+            [
+                method,
+                *(with_interval(result[key]) for key in ("accuracy", "over_seeds")),
+                each,
+                str(runs[0]["learning_rate"]),
+                *means,
+            ]
+        )
     reports = [run["latents"]["ablations"] for run in results["methods"]["latent"]["runs"]]
     ablations = [[name, *(with_interval(report[name]) for report in reports)] for name in reports[0]]
     differences = [
@@ -119,14 +129,13 @@ def markdown(results: dict[str, Any]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--config", default="arithmetic/latent_scratch", help="the latent method's recipe")
     parser.add_argument("--layers", type=int, help="default: the recipe's")
     parser.add_argument("--learning_rates", type=float, nargs="+", default=[5e-3, 1e-2])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--work", type=Path, default=Path("output/latent-benchmark"))
     parser.add_argument("--output", type=Path, help="write every figure as JSON")
     args = parser.parse_args()
-    recipe = read_stage_recipe(args.config)
+    recipe = read_stage_recipe(RECIPE)
     recipe["architecture_config"] |= {"num_hidden_layers": args.layers} if args.layers else {}
     results = compare_methods(recipe, args.work, args.learning_rates, args.seeds)
     if args.output:

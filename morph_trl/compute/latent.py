@@ -15,8 +15,9 @@ from trl.trainer.utils import FusedCausalLMOutput
 from morph_trl.compute.backbone import accept_layouts, causal_lm
 from morph_trl.compute.head import Head
 from morph_trl.compute.kernels import use_lean_layers
+from morph_trl.data.masks import IGNORE
 from morph_trl.modeling.latent.context import Context
-from morph_trl.modeling.latent.loop import IGNORED, head_logits, teacher_forced, think
+from morph_trl.modeling.latent.loop import head_logits, teacher_forced, think
 from morph_trl.modeling.latent.wiring import check_positions, latent_loop
 from morph_trl.modeling.loading import inference
 
@@ -36,7 +37,7 @@ def score_answers(
         use_lean_layers(lm)
     loop, start = latent_loop(lm), Context.empty(lm, len(input_ids), [] if balance_loss else None)
     hidden, places, latents = teacher_forced(start, loop, input_ids, real, labels)
-    label_mask = labels[:, 1:] != IGNORED
+    label_mask = labels[:, 1:] != IGNORE
     hidden = hidden[torch.nn.functional.pad(label_mask, (0, 1))[places]]  # [scored tokens, hidden]
     targets = labels[:, 1:][label_mask]
     scores = Head(_OUTPUTS).score(lm, hidden, targets) if fast else _plain_scores(head_logits(lm, hidden), targets)
@@ -86,14 +87,14 @@ def answer_log_probs(model: Any, rows: Sequence[dict[str, Any]], batch_size: int
     """
     lm, answers, sums = causal_lm(model), [], [0.0] * len(rows)
     for index, row in enumerate(rows):
-        trained = [False, *(label != IGNORED for label in row["labels"][1:]), False]
+        trained = [False, *(label != IGNORE for label in row["labels"][1:]), False]
         edges = [place for place in range(1, len(trained)) if trained[place] != trained[place - 1]]
         for first, end in zip(edges[::2], edges[1::2], strict=True):
-            answers.append((index, row["input_ids"][:end], [IGNORED] * first + list(row["labels"][first:end])))
+            answers.append((index, row["input_ids"][:end], [IGNORE] * first + list(row["labels"][first:end])))
     with inference(model):
         for first in range(0, len(answers), batch_size):
             indices, ids, labels = zip(*answers[first : first + batch_size], strict=True)
-            output = score_answers(lm, *padded(ids, lm.device), padded(labels, lm.device, IGNORED)[0])
+            output = score_answers(lm, *padded(ids, lm.device), padded(labels, lm.device, IGNORE)[0])
             for index, value in zip(indices, output.log_probs.sum(1).tolist(), strict=True):
                 sums[index] += value
     return sums

@@ -98,6 +98,10 @@ def _verdict(metric: str, value: float, entries: dict[str, Any]) -> dict[str, An
     if not falls:
         return {"used": None, "verdict": "To tell whether the model uses its latents, ablate with zero and swap."}
     used = falls.get("swap", falls.get("zero"))
+    change = entries["swap" if "swap" in falls else "zero"]["difference"]
+    if not used and change["value"] < 0 and (change["low"] is None or change["low"] < -value / 2):
+        verdict = f"{change['prompts']:,} prompts are too few to tell whether the model uses its latents."
+        return {"used": None, "verdict": f"{verdict} The {metric} falls without them, but that could be noise."}
     ways = " or ".join(_REPLACING[name] for name, fell in falls.items() if fell == used)
     if used:
         verdict = f"The model uses its latents: {metric} falls by more than noise when they are {ways}."

@@ -11,7 +11,7 @@ import torch
 from accelerate import PartialState
 from torch import Tensor
 
-from morph_trl.compute.backbone import accept_layouts, causal_lm
+from morph_trl.compute.backbone import accept_layouts, causal_lm, obstacle
 from morph_trl.compute.latent import answer_fused_calls
 from morph_trl.errors import MorphError
 from morph_trl.log import logger
@@ -37,8 +37,19 @@ class LatentTrainer(MorphSFTTrainer):
     _rows_in_step = 0  # over all accumulation steps and processes
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+        self._lender: Any = None
+        try:
+            super().__init__(*args, **kwargs)
+            self._set_up()
+        except BaseException:
+            if self._lender is not None and self.loop:  # the caller's model must not be left without its loop
+                attach(self._lender, self.loop)
+            raise
+
+    def _set_up(self) -> None:
         refuse({"FSDP or DeepSpeed": self._is_sharded()})
+        if reason := obstacle(self.model):
+            raise MorphError(f"The latent loop cannot run exactly in this model: {reason}. Choose another.")
         config, lm = self.args, causal_lm(self.model)
         check_positions(lm.config, self.rows.longest() + config.num_latents)
         accept_layouts(lm)
@@ -70,8 +81,10 @@ class LatentTrainer(MorphSFTTrainer):
         refuse({"learned prompts": adapter and adapter.is_prompt_learning})
         check_architecture(model_config(given))
         # The loop stays off until TRL is done, or a new adapter would wrap its layers and freeze them.
-        named = isinstance(model, str)
-        self.loop = saved_loop(model, loading_options(given["args"])["revision"]) if named else detach(model)
+        if isinstance(model, str):
+            self.loop = saved_loop(model, loading_options(given["args"])["revision"])
+        else:
+            self._lender, self.loop = model, detach(model)
 
     def _install_fast_path(self) -> None:
         """The loop makes its own passes, with no plan."""

@@ -66,6 +66,8 @@ class LatentConfig(MorphSFTConfig):
 
     def _share(self, length: int) -> None:
         if length >= (both := self.max_prompt_length + self.max_answer_length):
+            if length > both:
+                logger.warning(f"Rows stay within {both} tokens: raise `max_prompt_length` and `max_answer_length`.")
             return
         if length <= SHORTEST_PROMPT:
             raise MorphError(f"`max_length` must be above {SHORTEST_PROMPT}, for a prompt and an answer.")

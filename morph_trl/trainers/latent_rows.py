@@ -61,8 +61,7 @@ class LatentRows:
     """A dataset, tokenised for every stage. `summary` accounts for the rows, and `notes` for the cuts."""
 
     def __init__(self, dataset: Any, tokenizer: Any, args: Any, skip_broken: bool = False) -> None:
-        check_rows(dataset)
-        dataset = _as_prompts(dataset)
+        dataset = as_prompts(dataset)
         prepared, self.summary = prepare(dataset, tokenizer, "sft", data_settings(args, skip_broken))
         self.prompts, whole = [], []
         for row in prepared.to_list():
@@ -127,21 +126,35 @@ def _pair_of(dataset: Dataset) -> tuple[str, str] | None:
     return (asked, answered) if asked and answered and "messages" not in names else None
 
 
-def _as_prompts(dataset: Any) -> Any:
+def as_prompts(dataset: Any) -> Any:
     """With GSM8K's or MATH's own columns as `prompt` and `completion`, and no `Q:` and `A:` that would be doubled."""
+    check_rows(dataset)
     if not isinstance(dataset, Dataset) or not len(dataset) or not (pair := _pair_of(dataset)):
         return dataset
 
-    def formatted(prompt: Any) -> re.Match | None:
-        return _FORMATTED.fullmatch(prompt) if isinstance(prompt, str) else None
-
     def convert(row: dict[str, Any]) -> dict[str, Any]:
         prompt, answer = (row[name] for name in pair)
+        found = _FORMATTED.fullmatch(prompt) if isinstance(prompt, str) else None
         answer = str(answer).strip() if isinstance(answer, str | int | float) else answer
-        return {"prompt": found[1] if (found := formatted(prompt)) else prompt, "completion": answer}
+        return {"prompt": found[1] if found else prompt, "completion": answer}
 
-    plain = pair == ("prompt", "completion") and not formatted(dataset[0]["prompt"])
-    return dataset if plain else dataset.map(convert)
+    return dataset if isinstance(dataset[0][pair[0]], list) and pair[1] == "completion" else dataset.map(convert)
+
+
+def as_answered(dataset: Dataset, settings: dict[str, Any]) -> Dataset:
+    """Held-out rows to compare with: without their steps, if a model trained with `settings` writes none."""
+
+    def shorten(row: dict[str, Any]) -> dict[str, Any]:
+        column = "messages" if "messages" in row else "completion"
+        answer = row.get(column)
+        if isinstance(answer, str):
+            return {column: Worked.of(answer.strip(), row.get("answer")).closing}
+        if answer and answer[-1]["role"] == "assistant" and isinstance(text := answer[-1]["content"], str):
+            closing = Worked.of(text.strip(), row.get("answer")).closing
+            return {column: [*answer[:-1], answer[-1] | {"content": closing}]}
+        return {column: answer} if column in row else {}
+
+    return dataset.map(shorten) if settings.get("answer_only") or settings.get("curriculum_steps") else dataset
 
 
 def _after_prompt(tokenizer: Any, answers: list[str]) -> list[list[int]]:

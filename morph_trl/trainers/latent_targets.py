@@ -23,6 +23,7 @@ from morph_trl.modeling.loading import inference
 from morph_trl.trainers.latent_rows import PAD
 
 _TOKENS_A_PASS = 4096
+LONGEST_TARGET = 1024  # tokens
 
 
 def infonce(latents: Tensor, candidates: Tensor, valid: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
@@ -42,18 +43,26 @@ class Targets:
     def __init__(self, texts: list[list[str]], model: Any, tokenizer: Any, args: Any) -> None:
         """`texts` has each row's text for each slot. `model` must still have the run's starting weights."""
         self.args, pools, places = args, [], []
+        opening, cut = opening_ids(tokenizer), 0
+        limit = min(LONGEST_TARGET, model.config.max_position_embeddings - len(opening))
         for slot in zip(*texts, strict=True):
             tokens = [tuple(ids) for ids in encode(tokenizer, list(slot))]
-            tokens = [ids[: args.max_answer_length] or tuple(encode(tokenizer, [PAD])[0]) for ids in tokens]
+            cut += sum(len(ids) > limit for ids in tokens)
+            tokens = [ids[:limit] or tuple(encode(tokenizer, [PAD])[0]) for ids in tokens]
             # A row's negatives are a run of its slot's pool, so the pool is shuffled.
             pool = sorted(set(tokens))
             pools.append([pool[index] for index in np.random.default_rng(args.seed).permutation(len(pool))])
             place_of = {ids: place for place, ids in enumerate(pools[-1])}
             places.append([place_of[ids] for ids in tokens])
         self.places, self.sizes = np.array(places).T, np.array([len(pool) for pool in pools])  # [rows, slots], [slots]
-        if self.sizes.max() == 1:
-            logger.warning("All rows have the same target, so there are no negatives, and the InfoNCE term is zero.")
-        encoded = _encode(model, [ids for pool in pools for ids in pool], opening_ids(tokenizer), args.disable_tqdm)
+        if cut:
+            logger.warning(f"{cut:,} of {self.places.size:,} InfoNCE targets are cut at {limit:,} tokens.")
+        if alike := int((self.sizes == 1).sum()):
+            logger.warning(
+                f"InfoNCE leaves out {alike} of a row's {len(pools)} targets: they are the same in all rows, and so "
+                "have no negatives. For short answers, set `latent_target` to final."
+            )
+        encoded = _encode(model, [ids for pool in pools for ids in pool], opening, args.disable_tqdm)
         # A language model's states share one large direction, which would make all cosines alike.
         self.vectors = torch.cat([part - part.mean(0) for part in encoded.split(self.sizes.tolist())])
 
@@ -72,14 +81,15 @@ class Targets:
         return indices, np.broadcast_to(np.arange(len(run) + 1) <= others, indices.shape)
 
     def loss(self, latents: Tensor, rows: list[int], step: int) -> tuple[Tensor, Tensor]:
-        """Each row's loss and retrieval accuracy, for `latents` [rows, latents, hidden]."""
+        """Each row's loss, and for each target with negatives whether it is retrieved. [rows, latents, hidden] in."""
         if self.args.latent_target != "chunks":
             latents = latents.float().mean(1, keepdim=True)
         # The early stages of a curriculum have the first latents only.
         indices, valid = (torch.tensor(x[:, : latents.shape[1]]) for x in self.candidates(rows, step))
         candidates, valid = self.vectors[indices].to(latents.device), valid.to(latents.device)
         losses, found = infonce(latents, candidates, valid, self.args.infonce_temperature)
-        return losses.mean(1), found.float().mean(1)
+        contested = valid[..., 1:].any(-1)
+        return losses.sum(1) / contested.sum(1).clamp(min=1), found[contested]
 
 
 def _encode(model: Any, texts: list[tuple[int, ...]], opening: list[int], quiet: bool) -> Tensor:

@@ -1,7 +1,7 @@
 # morph-trl latent --config arithmetic/latent_scratch
 # A small Llama from random weights answers three-step sums after four latents. docs/results.md has the figures.
 architecture: llama
-architecture_config: {hidden_size: 64, intermediate_size: 192, num_hidden_layers: 1, num_attention_heads: 4, vocab_size: 300}
+architecture_config: {hidden_size: 64, intermediate_size: 192, num_hidden_layers: 2, num_attention_heads: 4, vocab_size: 300}
 output_dir: output/arithmetic-latent-scratch
 task: arithmetic
 task_options: {digits: 1, steps: 3, operators: "+-*", train_size: 20000, test_size: 1000}

@@ -73,6 +73,7 @@ def test_eval_with_no_task_gives_the_loss_and_a_table_of_ablations(run, capsys):
 def test_latents_that_are_the_same_for_every_prompt_are_not_used(run, tmp_path):
     model, tokenizer = load_model(run / "out/1-latent")
     task = GSM8K(test_data=str(run / "rows.jsonl"))
+    assert evaluate(model, tokenizer, task, limit=3, max_new_tokens=6, ablations="swap").latents["used"] is None
     with torch.no_grad():
         model.latent_loop.up.weight.zero_()
     evaluation = evaluate(model, tokenizer, task, max_new_tokens=6)

@@ -11,8 +11,9 @@ from trl import SFTConfig, SFTTrainer
 
 from morph_trl import LatentConfig, LatentTrainer, MorphConfig, MorphSFTConfig, MorphSFTTrainer, load_model
 from morph_trl.errors import MorphError
+from morph_trl.modeling.latent.wiring import latent_loop
 from morph_trl.modeling.loading import four_bit
-from morph_trl.trainers.latent_rows import LatentRows, Worked, chunks
+from morph_trl.trainers.latent_rows import LatentRows, Worked, as_answered, chunks
 from morph_trl.trainers.latent_targets import infonce, similarities
 from tests.tiny import tiny_model, tiny_tokenizer
 
@@ -94,6 +95,13 @@ def test_targets_are_the_frozen_bases_and_negatives_are_other_texts(tmp_path):
     assert targets.candidates([4], 7)[0][0, 0].tolist() == drawn[7][4]
 
 
+def test_a_target_that_all_rows_share_is_not_counted_as_retrieved(tmp_path):
+    digits = Dataset.from_dict({"prompt": list("abc"), "completion": list("123")})
+    targets = trainer_for(tmp_path, rows=digits).targets
+    losses, found = targets.loss(torch.zeros(3, 2, 32), [0, 1, 2], step=0)
+    assert losses.tolist() == pytest.approx([math.log(3)] * 3) and found.tolist() == [False] * 3
+
+
 @pytest.mark.parametrize("target", ["chunks", "full"])
 def test_the_loss_does_not_depend_on_how_a_batch_is_split(tmp_path, target):
     settings = {"latent_target": target, "num_negatives": 2, "infonce_weight": 0.5, "learning_rate": 0.01}
@@ -135,9 +143,13 @@ def test_training_goes_on_in_a_saved_loop_and_other_trainers_refuse_it(tmp_path)
     for model in (str(tmp_path), load_model(tmp_path)[0]):
         with pytest.raises(MorphError, match="reasons in latents"):
             MorphSFTTrainer(model, MorphSFTConfig(str(tmp_path / "sft")), train_dataset=ROWS)
+        with pytest.raises(MorphError, match="questions with answers"):  # which must not cost the model its loop
+            trainer_for(tmp_path / "more", model, Dataset.from_dict({"text": ["a"]}))
         second = trainer_for(tmp_path / "more", model, extra=lora(), num_latents=3)
         torch.testing.assert_close(second.loop.state_dict(), first.loop.state_dict())
         assert second.loop.num_latents == 3 and all(weight.requires_grad for weight in second.loop.parameters())
+    trainer_for(tmp_path, num_latents=0).save_model()
+    assert latent_loop(load_model(tmp_path)[0]) is None
 
 
 def test_the_best_checkpoint_brings_its_own_projector(tmp_path):
@@ -175,6 +187,14 @@ def test_prompts_have_no_chat_template_and_stages_drop_steps_from_the_front(tmp_
         texts_of(LatentRows(direct, tokenizer, LatentConfig(str(tmp_path), answer_only=True)), tokenizer, 0)
         == (expected[-1])
     )
+
+
+def test_a_model_that_writes_no_steps_is_compared_with_final_answers():
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b\n#### 1"}]
+    plain, spoken = Dataset.from_dict({"completion": ["b\n#### 1"]}), Dataset.from_dict({"messages": [turns]})
+    assert as_answered(plain, {"answer_only": True})[0] == {"completion": "#### 1"}
+    assert [turn["content"] for turn in as_answered(spoken, {"curriculum_steps": 5})[0]["messages"]] == ["a", "#### 1"]
+    assert as_answered(plain, {})[0] == plain[0]
 
 
 def test_a_cut_prompt_keeps_its_ending_a_cut_answer_has_no_eos_and_both_are_counted(tmp_path):

@@ -16,13 +16,13 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.functional import gelu
 
+from morph_trl.data.masks import IGNORE
 from morph_trl.errors import MorphError
 from morph_trl.modeling.latent.context import Context
 
 LATENT_FILE = "latent.safetensors"
 FORMAT_VERSION = 1
 MOST_LATENTS = 256
-IGNORED = -100
 
 # Takes each row's prompt and the latents [rows, latents, hidden], and returns those that the answer is to get.
 Replacement = Callable[[list[tuple[int, ...]], Tensor], Tensor]
@@ -105,7 +105,7 @@ def teacher_forced(
     Returns the hidden states [count, hidden] from each prompt's last token on, where they stand in `ids`
     [rows, columns], and the latents. The state at a prompt's last token is that of its last latent.
     """
-    answer = torch.zeros_like(real) if labels is None else ((labels != IGNORED) & real).cumsum(1).bool() & real
+    answer = torch.zeros_like(real) if labels is None else ((labels != IGNORE) & real).cumsum(1).bool() & real
     prompt = real & ~answer
     if not prompt.any(1).all():
         raise MorphError("The latent loop runs after a prompt, and a row has none. Give its tokens the label -100.")

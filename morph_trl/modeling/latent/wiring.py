@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from morph_trl.data.masks import IGNORE
 from morph_trl.errors import MorphError
 from morph_trl.modeling.latent.context import Context, Pass
-from morph_trl.modeling.latent.loop import IGNORED, LatentLoop, head_logits, packed, teacher_forced, think
+from morph_trl.modeling.latent.loop import LatentLoop, head_logits, packed, teacher_forced, think
 from morph_trl.modeling.layouts import ARCHITECTURES, accept_layouts
 
 ATTRIBUTE = "latent_loop"
@@ -105,7 +106,7 @@ def _forward(lm: Any, *args: Any, **kwargs: Any) -> Any:
     logits = head_logits(lm, states.masked_scatter(places[..., None], hidden))
     if labels is None:
         return CausalLMOutputWithPast(logits=logits)
-    loss = cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), ignore_index=IGNORED)
+    loss = cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), ignore_index=IGNORE)
     return CausalLMOutputWithPast(loss=loss, logits=logits)
 
 
