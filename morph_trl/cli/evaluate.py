@@ -148,8 +148,9 @@ def _on_references(args: argparse.Namespace, names: list[str]) -> tuple[list[str
     from morph_trl.data.read import accepted, read_source
     from morph_trl.evaluation.references import References
     from morph_trl.modeling.components.media import marked_rows
-    from morph_trl.modeling.loading import base_of, load_tokenizer, saved_template
+    from morph_trl.modeling.loading import base_of, load_tokenizer, saved_record, saved_template
     from morph_trl.modeling.saved import check_skills, saved_components
+    from morph_trl.trainers.latent_rows import as_answered
 
     reading = {"split": args.split or ("train" if args.held_out else "test"), **reading_options(args)}
     opened = [config.learns_from for name in names for config in saved_components(name).values()]
@@ -159,6 +160,7 @@ def _on_references(args: argparse.Namespace, names: list[str]) -> tuple[list[str
     if not args.template and saved_template(names[-1]) == "none":
         template = "none"
         logger.info(f"{names[-1]} was trained on raw strings, so plain prompts stay raw. --template changes that.")
+    dataset = as_answered(dataset, saved_record(names[-1]).get("settings", {}))
     references = References(
         _held_out(dataset, names[-1]) if args.held_out else dataset,
         trained,

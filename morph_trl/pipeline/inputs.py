@@ -31,7 +31,7 @@ from morph_trl.trainers.components import check_conflicts
 from morph_trl.trainers.config import data_settings
 from morph_trl.trainers.documents import check_documents
 from morph_trl.trainers.grpo import check_prompt_count
-from morph_trl.trainers.latent_rows import check_rows
+from morph_trl.trainers.latent_rows import as_answered, as_prompts, check_rows
 
 _READING = ("dataset_config", "dataset_train_split", "dataset_test_split", "dataset_streaming", "columns", "encoding")
 _TEXT_COLUMNS = ("text", "messages", "prompt", "completion", "chosen")
@@ -65,6 +65,9 @@ def gather_inputs(stage: Stage, tokenizer: Any, inherited: dict[str, Any], mined
         if stage.method == "latent":
             check_rows(rows)
         inputs, places = _select(stage, rows, notes)
+        if stage.method == "latent" and task is None:
+            inputs.train = as_prompts(inputs.train)
+            inputs.held_out = inputs.held_out and as_answered(as_prompts(inputs.held_out), stage.given)
         inputs.train = with_tool_use(stage, inputs.train, notes)
         inputs.held_out = inputs.held_out and with_tool_use(stage, inputs.held_out, [])
         where = (lambda index: locate(int(places[index]))) if locate and places is not None else locate

@@ -2,6 +2,7 @@
 
 import inspect
 import time
+from pathlib import Path
 from typing import Any, ClassVar
 
 from accelerate import PartialState
@@ -15,6 +16,7 @@ from morph_trl.log import logger
 from morph_trl.modeling.components.dataset import mark_rows, settings_for
 from morph_trl.modeling.experts import restore_masks, settle_reference
 from morph_trl.modeling.hardware import explained_memory, peak_memory
+from morph_trl.modeling.latent.loop import LATENT_FILE
 from morph_trl.modeling.latent.wiring import latent_loop, not_plain
 from morph_trl.modeling.launch import check_launch, describe_launch
 from morph_trl.modeling.loading import grow_vocabulary, keep_4bit_trainable, saved_loop, stop_at_end_of_turn
@@ -146,6 +148,11 @@ class MorphTrainer(ComponentTraining, WholeCheckpoints, Publishing):
         }
         return next((reason for reason, holds in obstacles.items() if holds), None)
 
+    def save_model(self: Any, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if self.args.should_save and not latent_loop(self.model):  # `load_model` would run an earlier model's loop
+            Path(output_dir or self.args.output_dir, LATENT_FILE).unlink(missing_ok=True)
+        super().save_model(output_dir, _internal_call)  # type: ignore[misc]
+
     def train(self: Any, *args: Any, **kwargs: Any) -> Any:
         """Train, then log the speed and the peak memory, which are also among the result's metrics."""
         describe_launch(self.args, self.train_dataset)
@@ -163,7 +170,7 @@ class MorphTrainer(ComponentTraining, WholeCheckpoints, Publishing):
 
 def memory_advice(args: Any, budget: int | None) -> list[str]:
     """What to change after running out of memory."""
-    length = "max_length" if hasattr(args, "max_length") else "max_completion_length"
+    length = next(name for name in ("max_answer_length", "max_length", "max_completion_length") if hasattr(args, name))
     advice = {
         f"lower `max_tokens_per_pass` (now {budget})": budget,
         f"lower `per_device_train_batch_size` (now {args.per_device_train_batch_size}) and raise "
