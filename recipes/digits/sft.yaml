@@ -9,6 +9,6 @@ activation_checkpointing: false
 learning_rate: 1.0e-3
 warmup_steps: 5
 per_device_train_batch_size: 16
-num_train_epochs: 1
+num_train_epochs: 2
 eval_fraction: 0.1
 eval_strategy: epoch

@@ -15,6 +15,8 @@ from morph_trl.modeling.components.base import Component, ComponentConfig, Host,
 from morph_trl.modeling.vision import Features, encoder_config
 
 _LARGEST_SIZE = 1024
+# At the size of a token's embedding, what the first layers add to the stream drowns the file, and it is learnt slowly.
+_GAIN = 300.0
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class Projector(Component):
         keys, places = key_and_place(state.cells[own])
         distinct, files = keys.unique(return_inverse=True)
         x = (self._load(distinct.tolist()) - self.centre.float()) / self.spread.float().where(self.spread > 0, 1)
-        return embedded.index_put((own,), (unit * self.project(x)[files, places]).to(embedded.dtype))
+        return embedded.index_put((own,), (_GAIN * unit * self.project(x)[files, places]).to(embedded.dtype))
 
     def _load(self, keys: Sequence[int]) -> Tensor:
         x, config = self.features.load(keys), self.config
