@@ -149,8 +149,13 @@ def _probe(model: Any, tokenizer: Any) -> Tensor:
     return logits
 
 
-def write_model(model: Any, saved: Saved, folder: Path, method: str, facts: dict[str, Any]) -> dict[str, Any]:
-    """Save `model`, which came from `saved`, without its masked experts. Returns `facts`, with counts and sizes."""
+def write_model(
+    model: Any, saved: Saved, folder: Path, method: str, facts: dict[str, Any], **more: Any
+) -> dict[str, Any]:
+    """Save `model`, which came from `saved`, without its masked experts. Returns `facts`, with counts and sizes.
+
+    `more` goes into the record.
+    """
     adapted, layers = hasattr(model, "peft_config"), expert_layers(model)
     if layers:
         facts = {"experts_before": layers[0].count, "experts_after": len(layers[0].kept)} | facts
@@ -179,13 +184,15 @@ def write_model(model: Any, saved: Saved, folder: Path, method: str, facts: dict
             **{key: value for key, value in saved_record(saved.path).items() if key in ("announced_skills", "holdout")},
             "kept_experts": kept,
             **({"dropped_components": list(saved.components)} if saved.components and not adapted else {}),
+            "resolved_settings": {"dtype": str(saved.dtype).removeprefix("torch.")},
+            "data_fingerprint": saved_record(saved.path).get("data_fingerprint"),
             "results": facts,
             "measured": [
                 row | ({"model": f"before {method}"} if row["model"] == "this model" else {})
                 for row in saved_record(saved.path).get("measured", ())
             ],
         }
-        write_record(draft, record)
+        write_record(draft, record | more)
     return facts
 
 
