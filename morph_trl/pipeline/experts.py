@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from datasets import Dataset
 
 from morph_trl.evaluation.files import check_output, write_whole
 from morph_trl.experts.calibration import calibrate
@@ -16,6 +17,7 @@ from morph_trl.modeling.experts_slicing import check_keep, check_prunable, kept_
 from morph_trl.modeling.export import Saved, check_folder, load_merged, write_model
 from morph_trl.pipeline.calibration import read_sample
 from morph_trl.tasks.base import Task
+from morph_trl.trainers.resuming.identity import digest_rows
 
 STATISTICS, PICTURE = "experts.json", "experts.png"
 FORMAT_VERSION = 1
@@ -106,4 +108,8 @@ def prune(
                 f"{unused} experts got no token, and go first. More or broader rows may show a use for them."
             )
         set_masks(model, routing.choose(count, criterion, seed))
-    return write_model(model, saved, folder, "prune", {"criterion": criterion, **counts, **merging})
+    settings = {"task": task and task.name, "data": data, "keep": keep, "criterion": criterion, "limit": limit}
+    settings |= {"max_length": max_length, "seed": seed, "dtype": str(saved.dtype).removeprefix("torch.")}
+    fingerprint = digest_rows(Dataset.from_dict({"input_ids": sample.sequences}))
+    facts = {"criterion": criterion, **counts, **merging}
+    return write_model(model, saved, folder, "prune", facts, resolved_settings=settings, data_fingerprint=fingerprint)
