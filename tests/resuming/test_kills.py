@@ -90,7 +90,7 @@ def test_killed_at_every_kind_of_write_in_turn(model):
     for accident, left in (
         (AtStep(2), []),
         (AtFile("open", "*/checkpoint-4/trainer_state.json"), ["checkpoint-2"]),
-        (AtFile("os.remove", "scheduler.pt"), ["checkpoint-4"]),  # while the old one is being deleted
+        (AtFile("os.remove", "scheduler.pt", skip=1), ["checkpoint-4"]),  # the first was the stale draft's
         (AtFile("os.rename", "*/model/*", skip=3), ["checkpoint-7"]),
     ):
         run(f"{flags} --output_dir cut", accident, -SIGKILL)
