@@ -34,13 +34,14 @@ class ExpertPruningCallback(TrainerCallback, ExportableState):
         self.every, self.keep = every, keep
         self._goals: dict[int, int] = {}  # by step: the experts that a layer has after it
         self._kept: Kept = []
+        self._start: int | None = None  # the experts that a layer had when the run began
         self._sums: np.ndarray | None = None  # over all ranks, since the last round
         self._watch: Watch | None = None
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint stores, so that a resumed run removes the same experts."""
         sums = None if self._sums is None else self._sums.tolist()
-        progress = {"format_version": _STATE_VERSION, "kept": self._kept, "sums": sums}
+        progress = {"format_version": _STATE_VERSION, "kept": self._kept, "sums": sums, "start": self._start}
         return {"args": {"every": self.every, "keep": self.keep}, "attributes": {}, "progress": progress}
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
@@ -53,6 +54,7 @@ class ExpertPruningCallback(TrainerCallback, ExportableState):
         saved = state.stateful_callbacks.setdefault(type(self).__name__, self.state())
         if isinstance(saved, list):
             raise MorphError("The trainer has more than one ExpertPruningCallback. Keep one.")
+        self._start = saved["progress"].get("start") if state.global_step else None
         if self.every:
             self._plan(model, self._final_count(model, args), state.max_steps)
         if state.global_step:
@@ -102,7 +104,7 @@ class ExpertPruningCallback(TrainerCallback, ExportableState):
 
     def _plan(self, model: Any, final: int, steps: int) -> None:
         self._kept = [layer.kept for layer in expert_layers(model)]
-        start = len(self._kept[0])
+        start = self._start = self._start or len(self._kept[0])
         # A round on the last step leaves no training to recover in, so it is taken only if there is no other.
         rounds = range(self.every, steps, self.every) or range(self.every, steps + 1, self.every)
         if final >= start:
