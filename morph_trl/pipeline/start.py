@@ -16,6 +16,7 @@ from morph_trl.pipeline.options import Stage
 from morph_trl.pipeline.recipes import read_mapping
 from morph_trl.pipeline.scaling import check_scaling
 from morph_trl.tasks import Task
+from morph_trl.trainers.resuming.folder import in_step
 
 
 @contextmanager
@@ -27,13 +28,14 @@ def starting_model(stage: Stage) -> Iterator[dict[str, int]]:
     if not options.architecture:
         yield {}
         return
-    tokenizer = _tokenizer(stage)
+    tokenizer = in_step(lambda: _tokenizer(stage), stage.args.process_index == 0)  # one vocabulary for all processes
     set_seed(stage.args.seed)
     model = build_model(options.architecture, _sizes(stage), tokenizer)
     total, active = count_parameters(model)
     routed = f", {active:,} of them active for a token" if active < total else ""
     logger.info(f"A new {options.architecture}: {total:,} parameters{routed}; {len(tokenizer):,} vocabulary entries.")
     with TemporaryDirectory(prefix="morph-trl-") as folder:
+        model.should_save_on_this_rank = lambda _: True  # each process has a folder of its own
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         del model
