@@ -9,7 +9,7 @@ import torch
 from tests.scaling import scenarios, sharded
 
 GROUPS = {
-    "ddp": scenarios.PAIR | {"fsdp": sharded.FSDP["dpo_lora"]},
+    "ddp": scenarios.PAIR | {"scratch": sharded.SCENARIOS["scratch"], "fsdp": sharded.FSDP["dpo_lora"]},
     "fsdp": sharded.FSDP,
     "deepspeed": sharded.DEEPSPEED,
 }

@@ -13,6 +13,7 @@ import traceback
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
+import pytest
 import torch
 from accelerate import PartialState
 from safetensors.torch import load_file
@@ -24,6 +25,7 @@ from morph_trl.evaluation import mine
 from morph_trl.evaluation.ranks import divide, together
 from morph_trl.log import logger
 from morph_trl.modeling.experts import expert_layers
+from morph_trl.modeling.launch import is_shared
 from tests.evaluation.toy import Letters, speaker
 from tests.experts.moe import moe
 from tests.modeling.components.models import labelled_rows, stirred
@@ -144,6 +146,15 @@ def uneven():
             return {"error": str(error)}
 
 
+def two_machines():
+    """Each rank as a machine of its own, with a folder that only it has."""
+    Path(f"../machine_{RANK}").mkdir()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOCAL_WORLD_SIZE", "1")
+        refused = trained("sft", f"../machine_{RANK}/out", SFT)
+        return {"refused": refused, "shared": is_shared("new/out"), "left": os.listdir(f"../machine_{RANK}")}
+
+
 def sft_resumed():
     if RANK == 0:
         shutil.copytree("sft/checkpoint-1", "resumed/checkpoint-1")
@@ -207,6 +218,7 @@ PAIR = COMPARED | {
     ),
     "eval_samples": lambda: evaluation("samples.jsonl", f"../speaker --task {TASK} --limit 4 --samples 8"),
     "uneven": uneven,
+    "two_machines": two_machines,
     "mine_resumed": mining_resumed,
     "mine_in_a_script": lambda: mine(*speaker({"a": 0, "b": 0, "": 0}), Letters(), "script.jsonl", model_id="m"),
 }

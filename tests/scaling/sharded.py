@@ -16,7 +16,7 @@ from tests.scaling.scenarios import LORA, RANK, pipeline, trained
 
 DENSE, MOE = "--model_name_or_path ../dense", "--model_name_or_path ../moe --lora_target_modules q_proj v_proj"
 ROWS, PAIRS = "--dataset_name ../rows.jsonl", "--dataset_name ../pairs.jsonl"
-SIZES = '{"hidden_size":32,"intermediate_size":48,"num_hidden_layers":1,"num_attention_heads":2}'
+SIZES = '{"vocab_size":300,"hidden_size":32,"intermediate_size":48,"num_hidden_layers":1,"num_attention_heads":2}'
 GRPO = "--task tests.evaluation.toy:Letters --num_generations 2 --beta 0.1 --max_completion_length 6"
 # A large epsilon, or Adam would blow rounding errors up to whole steps.
 ADAM = f"{DENSE} {ROWS} {LORA} --save_steps 1 --optim adamw_torch --adam_epsilon 0.01 --learning_rate 0.01"
@@ -30,7 +30,7 @@ RUNS = {
     "grpo": ("grpo", f"{DENSE} {GRPO} {LORA}"),
     "pruning": ("sft", f"{MOE} {ROWS} {LORA} --prune_every 1 --prune_keep 0.5"),
     "4bit": ("sft", f"{DENSE} {ROWS} {LORA} --load_in_4bit"),
-    "scratch": ("sft", f"--architecture llama --architecture_config {SIZES} --tokenizer ../dense {ROWS}"),
+    "scratch": ("sft", f"--architecture llama --architecture_config {SIZES} {ROWS}"),
     "8bit_optim": ("sft", f"{DENSE} {ROWS} --optim paged_adamw_8bit --learning_rate 0.001"),
     "resumed": ("sft", f"{ADAM} --resume_from_checkpoint true"),
 }

@@ -26,7 +26,8 @@ def results(tmp_path_factory):
             prepare(folder)
             ranks = launch(folder, "ddp.yaml", "ddp")
             with chdir(folder / "one"):
-                alone = scenarios.run_all(scenarios.COMPARED | {"fsdp": lambda: sharded.run("dpo_lora")})
+                others = {"scratch": sharded.SCENARIOS["scratch"], "fsdp": sharded.SCENARIOS["dpo_lora"]}
+                alone = scenarios.run_all(scenarios.COMPARED | others)
             torch.save([*ranks, alone], folder / "results.pt")
     return torch.load(folder / "results.pt")
 
@@ -70,6 +71,12 @@ def test_the_latent_terms_and_stages_are_those_of_one_process(sides):
     assert logged(first, "num_latents") == [0, 1, 2]
     for key in ("loss", "lm_loss", "infonce_loss"):
         assert_close(logged(first, key), logged(alone, key), **CLOSE)
+
+
+def test_a_new_model_and_its_tokenizer_are_those_of_one_process(sides):
+    first, _, alone = sides("scratch")
+    assert first["wrappers"] == ["DistributedDataParallel"]
+    assert_close(first["weights"], alone["weights"], **CLOSE)
 
 
 def test_fsdp_makes_the_update_of_one_process(sides):
@@ -156,6 +163,11 @@ def test_a_script_still_mines_in_its_first_process_alone(sides):
 
 def test_ranks_with_different_rows_are_refused(sides):
     assert all("different numbers of rows, [3, 4]" in side["error"] for side in sides("uneven"))
+
+
+def test_machines_must_share_the_output_folder(sides):
+    for side in sides("two_machines"):
+        assert side["shared"] and "The machines do not share" in side["refused"]["err"] and not side["left"]
 
 
 def test_a_pipeline_runs_every_kind_of_stage(sides):
