@@ -103,6 +103,14 @@ def set_default_system(tokenizer: PreTrainedTokenizerBase, text: str) -> None:
     tokenizer.chat_template = {k: opened(v) for k, v in known.items()} if isinstance(known, dict) else opened(known)
 
 
+def defused(tokenizer: PreTrainedTokenizerBase, text: str) -> str:
+    """Somebody else's text with a space inside each special token, so that it cannot end its turn or open another."""
+    for token in tokenizer.added_tokens_decoder.values():
+        if token.special and token.content in text:
+            text = text.replace(token.content, f"{token.content[0]} {token.content[1:]}")
+    return text
+
+
 def as_messages(value: Any, role: str) -> list[Message]:
     """Fresh messages with a `role` and a string `content`. A plain string becomes one turn by `role`."""
     if isinstance(value, str):

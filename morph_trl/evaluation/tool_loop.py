@@ -74,13 +74,27 @@ def with_tools(rows: list[Row], tokenizer: Any, task: Any, toolbox: Toolbox) -> 
 
 
 def before_calls(question: Row | None, toolbox: Toolbox) -> Row | None:
-    """A question without the calls and results that it ends in, if the model can make those calls itself."""
+    """A question without the calls and results that it ends in, as far as the model can make those calls itself."""
     if question is None or not runs_tools(question, toolbox):
         return question
-    turns = list(question["prompt"])
-    while len(turns) > 1 and (turns[-1]["role"] == "tool" or turns[-1].get("tool_calls")):
-        turns.pop()
-    return question | {"prompt": turns}
+    turns, end = question["prompt"], len(question["prompt"])
+    for place in reversed(range(1, len(turns))):
+        names = {call["function"]["name"] for call in turns[place].get("tool_calls", ())}
+        if names and names <= toolbox.functions.keys():
+            end = place
+        elif turns[place]["role"] != "tool":
+            break
+    return question | {"prompt": turns[:end]}
+
+
+def where_they_part(pair: Row) -> Row:
+    """A mined pair as the first turn in which its sides differ, because DPO would score any result after that."""
+    sides = [
+        [{k: v for k, v in turn.items() if k != "weight"} for turn in pair[name]] for name in ("chosen", "rejected")
+    ]
+    place = next((i for i, (one, other) in enumerate(zip(*sides, strict=False)) if one != other), 0)
+    parted = {"prompt": pair["prompt"] + sides[0][:place], "chosen": [sides[0][place]], "rejected": [sides[1][place]]}
+    return pair | parted
 
 
 def answers_to(

@@ -1,7 +1,6 @@
 """A stage's tools: what `components: tool_use` does to its rows, and the functions that GRPO's rollouts may call."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from datasets import Dataset, Features, List, Value
 
@@ -14,8 +13,11 @@ from morph_trl.pipeline.options import Stage
 from morph_trl.tools.calls import CallFormat
 from morph_trl.tools.notes import NOTE, account, with_calls
 from morph_trl.tools.schemas import calculator_column, has_calculator
-from morph_trl.tools.toolbox import Toolbox
+from morph_trl.tools.toolbox import NEEDS_TURNS, Toolbox
 from morph_trl.tools.trained import expects_calculator, offered_tools
+
+if TYPE_CHECKING:
+    from morph_trl.pipeline.inputs import Inputs
 
 _ROLES = {"prompt": "user", "completion": "assistant", "messages": "user"}
 
@@ -63,7 +65,49 @@ def _split(turn: Message) -> list[Message]:
     return [turn | first, *rest]
 
 
-def rollout_tools(stage: Stage, rows: Any, tokenizer: Any, template: str) -> list[Callable]:
+def settle_rollouts(stage: Stage, inputs: "Inputs", tokenizer: Any) -> None:
+    """Set GRPO's `inputs.tools`. Unless the stage names them: the calculator, if rows, model or `tool_use` ask."""
+    if stage.method != "grpo":
+        if stage.data.tools:
+            raise MorphError(
+                "`tools` names the functions that GRPO runs. SFT and DPO learn from the calls in their rows, and "
+                "`--components tool_use` makes calls of notes such as <<48/2=24>>."
+            )
+        return
+    toolbox, offered = Toolbox(stage.data.tools), offered_tools(inputs.train)
+    if getattr(stage.task, "grades_calls", False):
+        if toolbox.chosen:
+            raise MorphError(f"The {stage.data.task} task grades calls and runs none. Leave `tools` out.")
+        tokenizer.response_template = CallFormat(tokenizer).template  # with which TRL hands the reward parsed calls
+        return
+    named = names_tool_use(stage.model.components)
+    unprompted = not offered and (named or expects_calculator(tokenizer, stage.task))
+    runs = bool(toolbox.functions) and (toolbox.chosen or has_calculator(offered) or unprompted)
+    if named and not runs:
+        raise MorphError("`tool_use` has no function to run for these rows. Name yours, as in --tools module:name.")
+    if runs and (marks := [name for name, own in inputs.components.items() if own.learns_from]):
+        cause = f"GRPO cannot run tools beside {' and '.join(marks)}"
+        if named or toolbox.chosen:
+            raise MorphError(f"{cause}. Start from an adapter without that, or give `--tools none`.")
+        runs, inputs.report = False, f"{inputs.report}\n  the calculator is not run: {cause}"
+    if idle := [repr(name[:60]) for name in offered if name not in toolbox.functions]:
+        inputs.report += f"\n  the rows offer {len(idle):,} tools that `tools` does not register: {', '.join(idle[:5])}"
+    if not runs:
+        return
+    if inputs.template == "none":
+        raise MorphError(NEEDS_TURNS)
+    CallFormat(tokenizer)
+    inputs.tools = toolbox.for_trl(tokenizer)
+    if offered and not toolbox.chosen:  # or TRL would show the calculator to the rows that do not offer it
+        inputs.train, inputs.held_out = (rows and _with_empty_lists(rows) for rows in (inputs.train, inputs.held_out))
+
+
+def _with_empty_lists(rows: Any) -> Any:
+    features = rows.features and Features({**rows.features, "tools": Value("string")})
+    return rows.map(lambda row: {"tools": row.get("tools") or "[]"}, features=features)
+
+
+def rollout_tools(stage: Stage, rows: Any, tokenizer: Any, template: str) -> list:
     """GRPO's `tools`. Unless the stage names them: the calculator, if the rows, the model or `tool_use` ask for it."""
     if stage.method != "grpo":
         if stage.data.tools:
@@ -82,4 +126,4 @@ def rollout_tools(stage: Stage, rows: Any, tokenizer: Any, template: str) -> lis
         return []
     if template == "none":
         raise MorphError("Tools need a conversation, and these prompts are raw text. Choose a `template`.")
-    return toolbox.for_trl(CallFormat(tokenizer).defused)
+    return toolbox.for_trl(tokenizer)

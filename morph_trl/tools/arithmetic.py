@@ -1,6 +1,7 @@
 """The built-in calculator. It walks a syntax tree with exact fractions, and never runs the text as code."""
 
 import ast
+import math
 import operator
 import re
 from collections.abc import Callable
@@ -16,7 +17,7 @@ _CEILING = 10**MOST_DIGITS
 _TOO_LARGE = f"a number would have more than {MOST_DIGITS} digits"
 _NOT_ARITHMETIC = "an expression takes only numbers, + - * / // % ** and parentheses"
 _SPELLINGS = str.maketrans({"×": "*", "÷": "/", "−": "-", "^": "**"})
-_THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}(?:,\d{3})+(?![\d,])")
+_THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?![\d,])")
 _LEADING_ZEROS = re.compile(r"(?<![\d.])0+(?=\d)")
 
 
@@ -39,22 +40,29 @@ def calculator(expression: str) -> str:
         raise ValueError("the expression is not well formed") from None
     except ZeroDivisionError:
         raise ValueError("division by zero") from None
-    except OverflowError:
-        raise ValueError("a number is too large for a fractional power") from None
     whole = len(str(abs(int(value)))) if abs(value) >= 1 else 0
     context = Context(prec=whole + SHOWN_DIGITS)
     return f"{context.divide(value.numerator, value.denominator).normalize(context):f}"
 
 
 def _power(base: Fraction, exponent: Fraction) -> Fraction:
-    if exponent.denominator > 1:
-        if base < 0:
-            raise ValueError("a negative number has no fractional power")
-        return Fraction(f"{float(base) ** float(exponent):.15g}")
+    if exponent.denominator > 1 and base:
+        return _root(base, exponent)
     # Before the work is done: 9**9**9 would take minutes.
     if (max(abs(base.numerator), base.denominator).bit_length() - 1) * abs(exponent) > _CEILING.bit_length():
         raise ValueError(_TOO_LARGE)
     return base**exponent.numerator
+
+
+def _root(base: Fraction, exponent: Fraction) -> Fraction:
+    """A fractional power, to more digits than are shown. Those beyond are rounded off, so that 8**(1/3) is 2."""
+    if base < 0:
+        raise ValueError("a negative number has no fractional power")
+    if abs(exponent) > 10**6 or abs(exponent * (math.log10(base.numerator) - math.log10(base.denominator))) > 100:
+        raise ValueError("a fractional power must lie between 10**-100 and 10**100")
+    context = Context(prec=150)
+    power = context.power(*(context.divide(number.numerator, number.denominator) for number in (base, exponent)))
+    return Fraction(Context(prec=130).plus(power))
 
 
 _OPERATIONS: dict[type, Callable[..., Any]] = {

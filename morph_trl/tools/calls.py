@@ -103,12 +103,6 @@ class CallFormat:
             text = text.replace(token, "")
         return text
 
-    def defused(self, text: str) -> str:
-        """A tool's result with a space inside each special token, so that it cannot end its turn or open another."""
-        for token in self.special:
-            text = text.replace(token, f"{token[0]} {token[1:]}")
-        return text
-
 
 def _published(tokenizer: Any) -> dict[str, Any] | None:
     """The response template that the model comes with, or that TRL has for its chat template."""

@@ -3,13 +3,15 @@
 import json
 from typing import Any
 
-from morph_trl.data.chat import Message
+from morph_trl.data.chat import Message, defused
 from morph_trl.errors import MorphError
 from morph_trl.log import logger
 from morph_trl.tools.calls import CallFormat, Malformed
 from morph_trl.tools.schemas import Schema, has_calculator
 from morph_trl.tools.toolbox import Toolbox, ToolFailure
 from morph_trl.tools.trained import trained_tools
+
+_FAILED = {"weight": 0}  # so that SFT on these turns does not teach a call that failed
 
 
 def tools_for_chat(tokenizer: Any, toolbox: Toolbox, has_turns: bool) -> dict[str, Schema]:
@@ -52,7 +54,7 @@ class Exchange:
         try:
             turn = self.form.read(ids, list(self.offered.values())) if ended else plain
         except Malformed as malformed:
-            self.turns.append(plain)
+            self.turns.append(plain | _FAILED)
             if not told:
                 self.calls += 1
                 self.turns.append({"role": "tool", "content": self._error(str(malformed)), "malformed": True})
@@ -63,6 +65,7 @@ class Exchange:
             self.finished = ended and not turn.get("tool_calls")
             return False
         self.turns.append(turn)
+        errors = self.errors
         for call in turn["tool_calls"]:
             self.calls += 1
             call["id"] = f"call{self.earlier + self.calls:05}"  # Mistral's templates insist on nine characters
@@ -70,13 +73,14 @@ class Exchange:
             self.turns.append({"role": "tool", "content": self._result(call["function"]), **about})
             arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
             self.latest.append(f"{about['name']}({arguments}) -> {self.turns[-1]['content'][:200]}")
+        turn |= _FAILED if self.errors > errors else {}
         return True
 
     def _result(self, call: dict[str, Any]) -> str:
         if self.calls > self.toolbox.max_calls:
             return self._error("the call was not made")
         try:
-            return self.form.defused(self.toolbox.run(call, self.offered))
+            return defused(self.form.tokenizer, self.toolbox.run(call, self.offered))
         except ToolFailure as failure:
             return self._error(str(failure))
 
@@ -84,4 +88,4 @@ class Exchange:
         self.errors += 1
         if self.calls > self.toolbox.max_calls:
             message += f"; the limit of {self.toolbox.max_calls} calls is reached, so answer without a tool"
-        return self.form.defused(json.dumps({"error": message}, ensure_ascii=False))
+        return defused(self.form.tokenizer, json.dumps({"error": message}, ensure_ascii=False))

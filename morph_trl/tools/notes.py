@@ -51,4 +51,4 @@ def _is_right(expression: str, written: str) -> bool:
         difference = Fraction(calculator(expression)) - Fraction(calculator(written))
     except ValueError:
         return False
-    return abs(difference) <= Fraction(1, 2 * 10 ** min(len(written.partition(".")[2].strip()), 9))
+    return abs(difference) < Fraction(1, 2 * 10 ** min(len(written.partition(".")[2].strip()), 9))

@@ -80,6 +80,16 @@ def fault(call: dict[str, Any], schemas: dict[str, Schema]) -> str | None:
     return f"arguments{place}: {error.message[:300]}"
 
 
+def typed(value: Any, schema: Any) -> Any:
+    """A copy of a valid value, with 2.0 as 2 where `schema` asks for an integer: JSON Schema takes either."""
+    rules = schema if isinstance(schema, dict) else {}
+    if isinstance(value, dict):
+        return {key: typed(part, rules.get("properties", {}).get(key)) for key, part in value.items()}
+    if isinstance(value, list):
+        return [typed(part, rules.get("items")) for part in value]
+    return int(value) if isinstance(value, float) and rules.get("type") == "integer" else value
+
+
 @lru_cache(maxsize=1024)
 def _validator(function: str) -> Any:
     described = json.loads(function)

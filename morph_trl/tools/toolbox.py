@@ -8,11 +8,22 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
 from typing import Any
 
+from morph_trl.data.chat import defused
 from morph_trl.errors import MorphError, unknown
 from morph_trl.rewards.registry import import_object
 from morph_trl.tools.arithmetic import calculator
-from morph_trl.tools.schemas import Schema, argument_names, check_schema, fault, has_calculator, read_schemas, schema_of
+from morph_trl.tools.schemas import (
+    Schema,
+    argument_names,
+    check_schema,
+    fault,
+    has_calculator,
+    read_schemas,
+    schema_of,
+    typed,
+)
 
+NEEDS_TURNS = "Tools need a conversation, and these prompts are raw text. Choose a `template`."
 MAX_TOOL_CALLS = 10
 MOST_RESULT_CHARACTERS = 4000
 # `calculator`, `none`, `module:name` or a function; several of them; or None for the default.
@@ -44,8 +55,8 @@ class Toolbox:
     def runs_for(self, offered: dict[str, Schema]) -> bool:
         """Whether a model that is offered these tools can call any of the functions."""
         runs = not self.functions.keys().isdisjoint(offered) if self.chosen else has_calculator(offered)
-        for schema in offered.values() if runs else ():
-            check_schema(schema)
+        for name in self.functions.keys() & offered.keys() if runs else ():
+            check_schema(offered[name])
         return runs
 
     def offer(self, rows: list[dict[str, Any]], known: dict[str, Schema]) -> list[dict[str, Any]]:
@@ -56,7 +67,7 @@ class Toolbox:
         offered = [read_schemas(row.get("tools")) for row in rows]
         for row, schemas in zip(rows, offered, strict=True):
             if self.runs_for(schemas) and self.chosen and isinstance(row.get("prompt"), str):
-                raise MorphError("Tools need a conversation, and these prompts are raw text. Choose a `template`.")
+                raise MorphError(NEEDS_TURNS)
         if self.chosen and (unused := self.functions.keys() - {name for schemas in offered for name in schemas}):
             raise MorphError(
                 f"Every row has `tools` of its own, and none has {min(unused)!r}. Remove it, or rename it."
@@ -65,22 +76,24 @@ class Toolbox:
 
     def run(self, call: dict[str, Any], offered: dict[str, Schema]) -> str:
         """The result of a call, as text. Raises `ToolFailure` for all that the model should be told instead."""
+        if call["name"] in offered and call["name"] not in self.functions:
+            raise ToolFailure(f"the tool {call['name']!r} is not available now")
         if problem := fault(call, offered):
             raise ToolFailure(problem)
-        if call["name"] not in self.functions:
-            raise ToolFailure(f"the tool {call['name']!r} is not available now")
         try:
-            result = self.functions[call["name"]](**json.loads(json.dumps(call["arguments"])))  # a copy, to change
+            result = self.functions[call["name"]](
+                **typed(call["arguments"], offered[call["name"]]["function"].get("parameters"))
+            )
             if inspect.iscoroutine(result):
                 with ThreadPoolExecutor(1) as pool:  # a notebook's own thread has an event loop running
                     result = pool.submit(asyncio.run, result).result()
             return _shortened(
                 result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
             )
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # the second is how argparse refuses
             raise ToolFailure(_shortened(f"{type(error).__name__}: {error}")) from error
 
-    def for_trl(self, defused: Callable[[str], str]) -> list[Callable]:
+    def for_trl(self, tokenizer: Any) -> list[Callable]:
         """The functions for TRL's `tools`, which by itself does not check a call against the schema."""
         offered = self.schemas()
 
@@ -88,9 +101,9 @@ class Toolbox:
             @wraps(function)
             def call(**arguments: Any) -> str:
                 try:
-                    return defused(self.run({"name": function.__name__, "arguments": arguments}, offered))
+                    return defused(tokenizer, self.run({"name": function.__name__, "arguments": arguments}, offered))
                 except ToolFailure as failure:
-                    raise ToolFailure(defused(str(failure))) from failure
+                    raise ToolFailure(defused(tokenizer, str(failure))) from failure
 
             return call
 

@@ -8,6 +8,7 @@ from morph_trl.errors import MorphError
 from morph_trl.log import logger
 from morph_trl.tools.calls import CallFormat
 from morph_trl.tools.schemas import schema_of
+from morph_trl.tools.toolbox import NEEDS_TURNS
 from morph_trl.tools.trained import remember_tools, trained_tools
 
 
@@ -16,7 +17,7 @@ def ready_for_tools(given: dict[str, Any]) -> None:
     tokenizer, rows = given["processing_class"], given.get("train_dataset")
     raw = rows is not None and any(isinstance(row.get("prompt"), str) for row in first_rows(rows, 1))
     if raw or not tokenizer.chat_template:
-        raise MorphError("Tools need a conversation, and these prompts are raw text. Choose a `template`.")
+        raise MorphError(NEEDS_TURNS)
     if show_tools(tokenizer):
         logger.info("The chat template knows no tools. It now writes them as text, as SFT does, and is saved so.")
     if tokenizer.response_template is None and getattr(tokenizer, "response_schema", None) is None:

@@ -13,6 +13,8 @@ def weather(city: str, days: int | None = None) -> dict:
     RAN.append(city)
     if city == "Atlantis":
         raise LookupError("no such city")
+    if days and len(range(days)) > 14:
+        raise SystemExit("too far")
     return {"sky": "clear"}
 
 

@@ -19,6 +19,7 @@ RESULTS = {
     "1,234 × 5,678": "7006652",
     "007\n+ 1.050": "8.05",
     "2**-2 + 16**0.5": "4.25",
+    "(123456789012345678**2)**0.5 + 8**(1/3) + 0**0.5": "123456789012345680",
     "10**30 + 1": "1" + "0" * 29 + "1",
     "1/10**15": "0.000000000000001",
     "(-1)**(10**900)": "1",
@@ -39,7 +40,9 @@ REFUSALS = {
     "9**9**9": "1000 digits",
     "0.5**10**9": "1000 digits",
     "10**999*10": "1000 digits",
-    "(10**400)**0.5": "too large",
+    "(10**-400)**0.5": "must lie between",
+    "0,125*8": "only numbers",
+    "0**-0.5": "division by zero",
     "1+" * 150 + "1": "longer than 300",
 }
 
@@ -66,9 +69,9 @@ def test_any_text_gives_a_number_or_a_value_error(text):
 
 
 def test_a_note_becomes_a_call_unless_it_is_wrong():
-    turns = with_calls("Half is <<48/2=24>>24, <<1+1=3>>3, a third <<10/3=3.33>>3.33\n#### 24")
+    turns = with_calls("Half is <<48/2=24>>24, <<7/2=3>>3, a third <<10/3=3.33>>3.33\n#### 24")
     assert [turn["content"] for turn in turns] == [
-        *("Half is", "24", "24, <<1+1=3>>3, a third", "3.333333333333", "3.33\n#### 24")
+        *("Half is", "24", "24, <<7/2=3>>3, a third", "3.333333333333", "3.33\n#### 24")
     ]
     assert [turn["tool_calls"][0]["function"]["arguments"]["expression"] for turn in turns[:3:2]] == ["48/2", "10/3"]
     assert account([turns]) == "2 notes became calculator calls; 1 that the calculator does not confirm stay as text"

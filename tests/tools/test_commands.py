@@ -16,17 +16,20 @@ from morph_trl import (
     read_dataset,
 )
 from morph_trl.cli.main import main
+from morph_trl.data.chat import as_messages
 from morph_trl.data.turns import as_tools
 from morph_trl.errors import MorphError
 from morph_trl.evaluation import evaluate, mine
+from morph_trl.evaluation.tool_loop import before_calls, where_they_part
 from morph_trl.modeling.loading import load_tokenizer
 from morph_trl.pipeline.inputs import gather_inputs
 from morph_trl.pipeline.options import parse_stage
 from morph_trl.tasks.multiplication import spelled_out
 from morph_trl.tools import calculator
 from morph_trl.tools.notes import with_calls
+from morph_trl.tools.toolbox import Toolbox
 from morph_trl.tools.trained import trained_tools
-from tests.data.spans import assistant, prepared, user
+from tests.data.spans import assistant, prepared, published, user
 from tests.tiny import SHARED, needs_shared, tiny_model, tiny_tokenizer
 from tests.tools import functions
 
@@ -241,6 +244,41 @@ def test_notes_in_a_conversation_become_calls_only_by_name(tiny_dir, tmp_path, s
     said = ["It is <<1+1=2>>2"] if "components" in settings else ["It is", "2", "2"]
     assert [turn["content"] for turn in first["messages"]] == ["<<1+1=2>>?", *said]
     assert "weather" in weather["tools"] and len(weather["messages"]) == 4 and not plain["tools"]
+
+
+def test_a_result_stays_in_the_prompt_unless_the_model_can_get_it_again():
+    turns = as_messages(ROWS[1]["messages"][:3] + SUM["messages"][1:5], "user")
+    question = {"prompt": turns, "tools": ROWS[0]["tools"] + ROWS[1]["tools"]}
+    assert before_calls(question, Toolbox())["prompt"] == turns[:3]
+    assert before_calls(question, Toolbox(["calculator", WEATHER]))["prompt"] == turns[:1]
+
+
+def test_a_mined_pair_has_no_result_in_its_answers():
+    asked, *good = SUM["messages"]
+    bad = with_calls("So <<12*30=360>>and <<360-5=355>>355")
+    pair = where_they_part({"prompt": [asked], "chosen": good, "rejected": bad})
+    assert pair == {"prompt": [asked, *good[:2]], "chosen": [good[2]], "rejected": [bad[2]]}
+
+
+def test_what_grpo_runs_when_no_function_is_named(tiny_dir, data, tmp_path):
+    def inputs(rows, tokenizer=None, inherited=None, **settings):
+        prompts = [{"prompt": row["messages"][:1], "tools": row.get("tools"), "answer": "1"} for row in rows]
+        given = {"model_name_or_path": tiny_dir, "dataset_name": write(tmp_path / "a.jsonl", prompts)}
+        return gather_inputs(parse_stage("grpo", given | settings), tokenizer or tiny_tokenizer(), inherited or {})
+
+    mixed = inputs(ROWS)
+    assert [tool.__name__ for tool in mixed.tools] == ["calculator"] and "not register: 'weather'" in mixed.report
+    assert mixed.train[2]["tools"] == "[]"
+    with pytest.raises(MorphError, match="no function to run"):
+        inputs(ROWS[1:], components="tool_use")
+    scratchpad = MorphConfig(components=["scratchpad"]).components
+    assert not inputs(ROWS, inherited=scratchpad).tools
+    with pytest.raises(MorphError, match="beside scratchpad"):
+        inputs(ROWS, inherited=scratchpad, tools="calculator")
+    llama = published("llama3_2", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>")
+    inputs(ROWS, llama, task="tool_calls", dataset_name=data)
+    turn = llama.parse_response('{"name": "weather", "parameters": {"city": "Hue"}}<|eot_id|>', prefix="")
+    assert turn["tool_calls"][0]["function"] == CALL["tool_calls"][0]
 
 
 def test_a_result_inside_a_pairs_answer_is_reported():

@@ -105,10 +105,14 @@ def test_a_bad_call_goes_back_as_text_and_runs_nothing(written, told):
 
 def test_a_tools_exception_goes_back_as_text():
     assert results(after(tagged("weather", city="Atlantis") + END)[0]) == ['{"error": "LookupError: no such city"}']
+    exchange, _ = after(tagged("weather", city="Hue", days=20.0) + END, tagged("weather", city="Hue", days=2.0) + END)
+    assert results(exchange) == ['{"error": "SystemExit: too far"}', '{"sky": "clear"}']
+    assert [turn.get("weight") for turn in exchange.turns[::2]] == [0, None]
 
 
 def test_a_call_runs_only_if_it_is_registered_offered_and_whole():
-    offered = read_schemas([{"name": "undocumented", "parameters": {}}])
+    offered = read_schemas([{"name": "undocumented", "parameters": {"type": "dict"}}])
+    assert Toolbox().runs_for(offered | Toolbox().schemas())  # a schema matters only if its function can run
     exchange, _ = after(tagged("undocumented") + END, tagged("weather", city="Hanoi") + END, offered=offered)
     assert "not available" in results(exchange)[0] and "no tool" in results(exchange)[1] and not functions.RAN
     exchange, going = after(tagged("weather", city="Hanoi"))
