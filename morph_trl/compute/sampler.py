@@ -30,6 +30,7 @@ from morph_trl.log import logger
 from morph_trl.modeling.components import mark
 from morph_trl.modeling.components.active import active_components
 from morph_trl.modeling.hardware import explained_memory
+from morph_trl.modeling.latent.loop import head_logits
 from morph_trl.modeling.latent.wiring import latent_loop
 from morph_trl.modeling.loading import inference
 
@@ -162,7 +163,7 @@ def _decode(lm: Any, prompts: list[list[int]], sampling: Sampling, bar: tqdm) ->
     completions: list[list[int]] = [[] for _ in prompts]
     live = list(range(len(prompts)))
     for step in range(1, sampling.max_new_tokens + 1):
-        tokens = sampling.draw(_logits(lm, hidden))
+        tokens = sampling.draw(head_logits(lm, hidden))
         for row, token in zip(live, tokens.tolist(), strict=True):
             completions[row].append(token)
         going = [step < sampling.max_new_tokens and completions[row][-1] not in stops for row in live]
@@ -178,15 +179,6 @@ def _decode(lm: Any, prompts: list[list[int]], sampling: Sampling, bar: tqdm) ->
             tokens = tokens.new_tensor([latest[row] for row in live])
         hidden = run_backbone(lm, tokens[:, None], store.advance()[:, None], store).last_hidden_state[:, 0]
     return completions
-
-
-def _logits(lm: Any, hidden: Tensor) -> Tensor:
-    logits = lm.get_output_embeddings()(hidden).float()
-    if (scaling := getattr(lm.config, "logits_scaling", 1.0)) != 1.0:
-        logits = logits / scaling
-    if softcap := getattr(lm.config, "final_logit_softcapping", None):
-        logits = torch.tanh(logits / softcap) * softcap
-    return logits
 
 
 def _with_generate(model: Any, prompts: list[list[int]], sampling: Sampling, bar: tqdm) -> list[list[int]]:
