@@ -1,14 +1,19 @@
 """Opening what rows attach before any work starts, so that a bad file is reported with its row."""
 
+import os
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from datasets import IterableDataset
 from tqdm.auto import tqdm
 
+from morph_trl.data.attached_content import attached_digests
 from morph_trl.data.attachments import ATTACHMENTS, DOCUMENT
 from morph_trl.data.cache import MAX_PROBLEMS
 from morph_trl.data.documents import read_document
@@ -16,7 +21,10 @@ from morph_trl.data.examples import digest
 from morph_trl.data.media_files import media_files
 from morph_trl.data.media_ids import MEDIA_COLUMNS
 from morph_trl.data.problems import BrokenRow, Problem
-from morph_trl.data.read import Reading
+from morph_trl.data.questions import ASKING
+from morph_trl.data.read import Reading, read_source
+from morph_trl.errors import MorphError
+from morph_trl.log import logger, warnings_only
 
 # By column: what opens one cell, and raises BrokenRow with the cause if it cannot.
 CHECKS: dict[str, Callable[[Any], object]] = {DOCUMENT: read_document} | {
@@ -49,6 +57,46 @@ def with_files_checked(reading: Reading, skip_broken: bool, columns: Collection[
         counts=reading.counts + Counter(broken=len(causes)),
         _places=reading._places[kept],
     )
+
+
+def with_documents_checked(rows: Any, skip_broken: bool) -> Any:
+    """For rows that have no file and line: a task's, checked now, or a stream's, checked as they are read."""
+    if DOCUMENT not in (rows.column_names or ()) or set(ASKING).isdisjoint(rows.column_names):
+        return rows
+    keeps = _DocumentFilter(skip_broken)
+    if isinstance(rows, IterableDataset):
+        return rows.filter(keeps, with_indices=True, input_columns=DOCUMENT)
+    kept = [index for index, document in enumerate(rows[DOCUMENT]) if keeps(document, index)]
+    return rows if len(kept) == len(rows) else rows.select(kept)
+
+
+class _DocumentFilter:
+    def __init__(self, skip_broken: bool) -> None:
+        self.skip_broken = skip_broken
+        self.skipped: set[int] = set()  # a stream's start is read more than once
+        self.latest: tuple[Any, str | None] = (None, None)
+
+    def __call__(self, document: Any, index: int) -> bool:
+        if document != self.latest[0]:
+            self.latest = document, _cause(DOCUMENT, document) if document else None
+        if (cause := self.latest[1]) and not self.skip_broken:
+            raise MorphError(f"Row {index + 1}: {cause}.")
+        if cause and index not in self.skipped:
+            self.skipped.add(index)
+            if len(self.skipped) <= 10 or len(self.skipped) % 1000 == 0:
+                logger.warning(f"Skipped broken row number {len(self.skipped):,}: row {index + 1}: {cause}")
+        return not cause
+
+
+def digest_attached(sources: Iterable[Any], **reading: Any) -> str:
+    """Of what the rows of the local data among `sources` attach; empty if that is nothing."""
+    found: list[list[str]] = []
+    for source in sources:
+        if isinstance(source, str | Path) and source and os.path.exists(source):
+            with suppress(MorphError), warnings_only():
+                rows = read_source(source, **reading).dataset
+                found += map(attached_digests, rows) if not set(ATTACHMENTS).isdisjoint(rows.column_names) else ()
+    return f"{digest(found):016x}" if any(found) else ""
 
 
 def _cause(column: str, cell: Any) -> str | None:

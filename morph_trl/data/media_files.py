@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import io
 import os
 import stat
 from functools import lru_cache
@@ -12,15 +11,16 @@ from typing import Any, NamedTuple
 import datasets
 from filelock import FileLock
 
-from morph_trl.data.attachments import IMAGES, VIDEOS, as_list, is_url
+from morph_trl.data import documents
+from morph_trl.data.attachments import DOCUMENT, IMAGES, VIDEOS, as_list, is_url
 from morph_trl.data.documents import keep
-from morph_trl.data.images import as_shown, check_image
+from morph_trl.data.images import as_png, check_image
 from morph_trl.data.media_ids import KEY_BITS, MEDIA_COLUMNS
 from morph_trl.data.problems import BrokenRow, quote
 from morph_trl.data.videos import check_video
 
 VERSION = 1  # of all that lies in `cache_folder`
-MAX_BYTES = {IMAGES: 100_000_000, VIDEOS: 4_000_000_000}
+MAX_BYTES = {IMAGES: 100_000_000, VIDEOS: 4_000_000_000, DOCUMENT: documents.MAX_BYTES}
 _CHECKS = {IMAGES: check_image, VIDEOS: check_video}
 
 
@@ -33,6 +33,11 @@ def cache_folder() -> Path:
     return Path(datasets.config.HF_DATASETS_CACHE, "morph_trl", f"media-{VERSION}").absolute()
 
 
+def _embedded_folder() -> Path:
+    """Apart from `cache_folder`, which can be made again: rows that were read earlier point here."""
+    return cache_folder().with_name("embedded")
+
+
 def media_files(column: str, cell: Any) -> list[MediaFile]:
     """BrokenRow names the first that cannot be read, and says why."""
     files = []
@@ -42,7 +47,7 @@ def media_files(column: str, cell: Any) -> list[MediaFile]:
         try:
             files.append(MediaFile(os.path.abspath(path), _key(column, path, content_digest(column, path))))
         except BrokenRow as broken:
-            name = "that the row holds" if path.startswith(str(cache_folder())) else quote(path, 1000)
+            name = "that the row holds" if path.startswith(str(_embedded_folder())) else quote(path, 1000)
             raise BrokenRow(f"the {column[:-1]} {name} {broken}") from None
     return files
 
@@ -57,11 +62,10 @@ def as_path(item: Any) -> Any:
         except ValueError:
             raise BrokenRow(f"{quote(item)} is not valid base64") from None
     if hasattr(item, "getexif"):  # Pillow's
-        as_shown(item).save(buffer := io.BytesIO(), "PNG", compress_level=1)
-        item = buffer.getvalue()
+        item = as_png(item)
     if isinstance(item, bytes):
         name = hashlib.sha256(item).hexdigest()
-        if not (file := cache_folder() / "embedded" / name[:2] / name).is_file():
+        if not (file := _embedded_folder() / name[:2] / name).is_file():
             keep(file, item)
         item = file
     return os.path.expanduser(item) if isinstance(item, str | os.PathLike) else item

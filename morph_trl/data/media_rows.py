@@ -23,9 +23,10 @@ _PART_AS_JSON = re.compile(r'\s*\[\s*\{.*"type"\s*:\s*"(?:input_)?(?:image|video
 def with_paths(row: Row) -> Row:
     """`row` with each media cell as a list of paths, and each part such as `{"type": "image"}` as its placeholder.
 
-    A part that names its own file fills the column.
+    A part that names its own file fills the column. A cell that holds no files, such as a number, stays as it is: it is
+    reported only if a component comes to read it.
     """
-    cells = {column: as_list(row[column], column) for column in MEDIA_COLUMNS if column in row}
+    cells = {column: found for column in MEDIA_COLUMNS if (found := _files(row.get(column), column))}
     named: dict[str, list[Any]] = {column: [] for column in MEDIA_COLUMNS}
 
     def as_text(part: Any) -> Any:
@@ -49,13 +50,20 @@ def with_paths(row: Row) -> Row:
     for column, sources in named.items():
         if sources and cells.get(column) not in (None, sources):
             raise BrokenRow(f"`{column}` and the parts of the messages name different files; name them in one place")
-        if sources or column in cells:
-            row[column] = [_stored(item, column) for item in sources or cells[column] or ()] or None
+        if files := sources or cells.get(column):
+            row[column] = [_stored(item, column) for item in files]
+        elif column in row and _files(row[column], column) == []:
+            row[column] = None
     return row
 
 
+def _files(cell: Any, column: str) -> list[Any] | None:
+    with suppress(BrokenRow):
+        return None if isinstance(cell, int | float) else as_list(cell, column) or []
+    return None
+
+
 def _stored(item: Any, column: str) -> Any:
-    """Something that is no file, such as a record about one, is reported only if a component comes to read it."""
     try:
         json.dumps(item := as_path(item))
     except TypeError:

@@ -51,6 +51,12 @@ def hide_images(given: dict[str, Any], configs: dict[str, Any], method: str) -> 
     if not isinstance(rows := given.get("train_dataset"), Dataset | IterableDataset):
         return
     check_media(method, rows, configs)
+    if method != "sft" and (held_out := given.get("eval_dataset")) is not None:
+        parts = held_out if isinstance(held_out, dict) else {"": held_out}
+        for part in parts.values():
+            check_media(method, part, configs)
+        parts = {name: without_columns(part, [IMAGES]) for name, part in parts.items()}
+        given["eval_dataset"] = parts if isinstance(held_out, dict) else parts[""]
     for column, name in READERS.items():
         if name not in configs and has_column(rows, column):
             advice = f"Give a `peft_config` of MorphConfig(components=[{name!r}]), or remove the column."
