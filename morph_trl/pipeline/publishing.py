@@ -107,7 +107,7 @@ def _published(steps: list["Step"]) -> "Step | None":
 def _repository(settings: dict[str, Any], folder: Path) -> Repository:
     given = {name: value for key, name in _KEYS.items() if (value := settings.get(key)) is not None}
     options: dict[str, Any] = {name: value if name == "private" else str(value) for name, value in given.items()}
-    return Repository(**{"name": folder.absolute().name} | options)
+    return Repository(options.pop("name", folder.absolute().name), **options)
 
 
 def _push(step: "Step", folder: Path, repository: Repository) -> None:

@@ -1,4 +1,4 @@
-"""What of a model's folder may be published: listed files only, and nothing in them that names a place on this disk."""
+"""What of a model's folder may be published: listed files only, and no path in them that loading does not need."""
 
 import json
 import re
@@ -51,7 +51,7 @@ def public_files(folder: Path, record: dict[str, Any], base_model: str | None = 
         files |= {code.name: code for code in _own_code(folder, config)}
         if file.name == ADAPTER and base_model:
             config["base_model_name_or_path"] = base_model
-        files[file.name] = _as_json(public_config(config))
+        files[file.name] = _as_json(public_config(config, needed=file.name == ADAPTER))
     return files | {RECORD: _as_json(record)}
 
 
@@ -64,13 +64,13 @@ def check_publishable(folder: Path) -> None:
 
 def public_record(folder: Path, known: dict[str, Any], base_model: str | None = None) -> dict[str, Any]:
     """The folder's record, with what a trainer has `known` since, cut down to what may be published."""
-    whole = {"format_version": 1} | saved_record(folder) | known
+    whole: dict[str, Any] = {"format_version": 1} | saved_record(folder) | known
     record = {key: whole[key] for key in _RECORD_KEYS if key in whole}
-    if (folder / ADAPTER).is_file():
+    if adapted := (folder / ADAPTER).is_file():
         record["base_model"] = _read(folder / ADAPTER).get("base_model_name_or_path")
     if base := base_model or record.get("base_model"):
-        cached = _IN_CACHE.search(PurePath(base).as_posix())
-        record |= {"base_model": public_name(base)} | ({"base_revision": cached[3]} if cached else {})
+        cached = _IN_CACHE.search(PurePath(str(base)).as_posix())
+        record |= {"base_model": public_name(str(base), adapted)} | ({"base_revision": cached[3]} if cached else {})
     for key in ("settings", "results"):
         record[key] = {
             name: value
@@ -80,23 +80,28 @@ def public_record(folder: Path, known: dict[str, Any], base_model: str | None = 
     return record | {"methods": _methods(whole)}
 
 
-def public_name(model: str) -> str:
-    """A Hub id as it is, a folder of the Hub's cache as its id, and any other folder as `./` and its last part."""
+def public_name(model: str, needed: bool = False) -> str:
+    """A Hub id as it is, and a folder of the Hub's cache as its id.
+
+    Any other folder keeps its whole path if loading has `needed` it, and else becomes `./` and its last part.
+    """
     if cached := _IN_CACHE.search(PurePath(model).as_posix()):
         return "/".join(filter(None, cached.groups()[:2]))
     is_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) and not Path(model).exists()
-    return model if is_id or not model else f"./{Path(model).resolve().name}"
+    if is_id or not model:
+        return model
+    return str(Path(model).resolve()) if needed else f"./{Path(model).resolve().name}"
 
 
 def on_the_hub(name: str) -> bool:
     """Of a name that `public_name` gave."""
-    return not name.startswith("./")
+    return not (name.startswith("./") or PurePath(name).is_absolute())
 
 
-def public_config(value: Any, key: str = "") -> Any:
+def public_config(value: Any, needed: bool, key: str = "") -> Any:
     if isinstance(value, dict):
-        return {name: public_config(inner, name) for name, inner in value.items()}
-    return public_name(value) if isinstance(value, str) and _NAMES_A_PLACE.search(key) else value
+        return {name: public_config(inner, needed, name) for name, inner in value.items()}
+    return public_name(value, needed) if isinstance(value, str) and _NAMES_A_PLACE.search(key) else value
 
 
 def _methods(record: dict[str, Any]) -> list[str]:

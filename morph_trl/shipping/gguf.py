@@ -67,7 +67,7 @@ class Converter:
 
     def _convert(self, folder: Path, file: Path) -> None:
         logger.info(f"Converting with {self.script}")
-        command = [
+        command: list[Any] = [
             sys.executable,
             self.script,
             folder.resolve(),

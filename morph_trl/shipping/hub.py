@@ -155,12 +155,12 @@ def push(
 def warn_of_folders(base: str | None, components: dict[str, Any]) -> None:
     """For an adapter that is going to be published: `base` is the model under it, and `components` are configs."""
     for encoder in {getattr(config, "encoder", "") for config in components.values()}:
-        if not on_the_hub(name := public_name(encoder)):
+        if not on_the_hub(name := public_name(encoder, needed=True)):
             logger.warning(f"The encoder {encoder} is not published. The adapter will look for it at {name}.")
-    if base and not on_the_hub(name := public_name(base)):
+    if base and not on_the_hub(name := public_name(base, needed=True)):
         logger.warning(
-            f"The base model is the folder {base}. Neither it nor its path is published, so the adapter will look for "
-            f"it at {name}. If it is on the Hub, name it there: `morph-trl push FOLDER REPO --base_model ID`."
+            f"The base model is the folder {name}. That path is published and the folder is not, so the adapter will "
+            "load only where it exists. If it is on the Hub, name it there: `morph-trl push FOLDER REPO --base_model ID`."
         )
 
 

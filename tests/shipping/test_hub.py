@@ -50,8 +50,10 @@ def run_card(files):
     return names
 
 
-def assert_nothing_private(hub, *words):
+def assert_nothing_private(hub, *words, but=()):
     everything = hub.received + b"".join(data for r in hub.repos.values() for f in r.values() for data in f.values())
+    for needed in but:
+        everything = everything.replace(str(needed).encode(), b"")
     for word in ("zebra", "okapi", "diary", "hf_secret", str(Path.cwd().parent), *words):
         assert word.encode() not in everything, word
 
@@ -100,12 +102,11 @@ def test_a_failed_upload_keeps_the_result_and_its_advice_works(hub, tiny_dir, ca
     hub.failure = "drop"
     assert run(f"{SFT} --model_name_or_path {tiny_dir} --hub_revision trial") == 1
     assert "training goes on" in caplog.text and Path("run/report.html").is_file()
-    assert caplog.text.index("Neither it nor its path is published") < caplog.text.index("Trainable parameters")
+    assert caplog.text.index("That path is published and the folder is not") < caplog.text.index("Trainable parameters")
     retry = capsys.readouterr().err.rpartition("morph-trl ")[2]
     hub.failure = None
     assert run(retry) == 0 and not hub.files("me/run")
-    assert_nothing_private(hub, tiny_dir)
-    shutil.copytree(tiny_dir, Path(tiny_dir).name)  # as the card says
+    assert_nothing_private(hub, but=[tiny_dir])
     assert_close(logits(run_card(hub.files("me/run", "trial"))["model"]), logits(load_model("run")[0]))
 
 
@@ -202,10 +203,13 @@ def test_an_adapter_for_documents_and_images_goes_up_whole_and_exports_its_lora_
         "multimodal_fusion": {"encoder": media.save_encoder(Path("eye").resolve()), "size": 16},
     }
     flags = f"--dataset_name both.jsonl --components '{json.dumps(components)}' --hub_strategy end"
-    assert run(f"{SFT} --model_name_or_path acme/tiny {flags}") == 0 and "look for it at ./eye" in caplog.text
+    assert (
+        run(f"{SFT} --model_name_or_path acme/tiny {flags}") == 0
+        and f"look for it at {Path.cwd() / 'eye'}" in caplog.text
+    )
     files = hub.files("me/run")
     assert set(files) == ADAPTER_FILES and b"chat me/run --image FILE" in files["README.md"]
-    assert_nothing_private(hub)
+    assert_nothing_private(hub, but=[Path.cwd() / "eye", Path.cwd() / "reader"])
     assert_close(run_card(files)["model"].state_dict(), load_model("run")[0].state_dict())
     assert run("export run --output out") == 1
     assert run("export run --drop_components --output out --json") == 0
