@@ -63,7 +63,16 @@ def evaluate(
         model,
         summarise(task, graded, settings),
         ablations,
-        lambda: evaluate(model, tokenizer, task, chosen, **asdict(decoding), ablations="none"),
+        lambda: evaluate(
+            model,
+            tokenizer,
+            task,
+            chosen,
+            **asdict(decoding),
+            ablations="none",
+            tools=tools,
+            max_tool_calls=max_tool_calls,
+        ),
     )
 
 

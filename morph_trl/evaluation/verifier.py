@@ -48,7 +48,7 @@ class Judge:
             if not (isinstance(row["prompt"], str) and isinstance(row["completion"], str)):
                 tokenizer = with_template(tokenizer, None)
                 exchange["prompt"] = as_messages(row["prompt"], "user")
-                exchange["completion"] = as_messages(row["completion"], "assistant")
+                exchange["completion"] = as_messages(row.get("tool_turns") or row["completion"], "assistant")
             if skill_module and row.get("skill_token") in skill_module.skills:  # another model may have other skills
                 exchange["skill_token"] = row["skill_token"]
             exchanges.append(exchange)
@@ -80,9 +80,11 @@ def verifier_reward(path: Source, **loading: Any) -> Callable[..., list[float]]:
     judge = Judge.load(path, **loading)
 
     def verifier(
-        prompts: Sequence[Any], completions: Sequence[Completion], skill_token: Any = None, **_: Any
+        prompts: Sequence[Any], completions: Sequence[Completion], skill_token: Any = None, tools: Any = None, **_: Any
     ) -> list[float]:
-        rows = zip(prompts, completions, skill_token or [None] * len(prompts), strict=True)
-        return judge([{"prompt": prompt, "completion": text, "skill_token": skill} for prompt, text, skill in rows])
+        rows = zip(
+            prompts, completions, skill_token or [None] * len(prompts), tools or [None] * len(prompts), strict=True
+        )
+        return judge([dict(zip(("prompt", "completion", "skill_token", "tools"), row, strict=True)) for row in rows])
 
     return verifier

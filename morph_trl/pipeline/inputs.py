@@ -25,7 +25,7 @@ from morph_trl.pipeline.attachments import shows_attachments, switch_on_by_colum
 from morph_trl.pipeline.components import choose_components
 from morph_trl.pipeline.options import TRAINERS, Stage
 from morph_trl.pipeline.rewards import check_rewards
-from morph_trl.pipeline.tools import rollout_tools, with_tool_use
+from morph_trl.pipeline.tools import settle_rollouts, with_tool_use
 from morph_trl.tasks import Task
 from morph_trl.trainers.components import check_conflicts
 from morph_trl.trainers.config import data_settings
@@ -86,7 +86,7 @@ def gather_inputs(stage: Stage, tokenizer: Any, inherited: dict[str, Any], mined
         if inputs.held_out is not None:
             prepare(inputs.held_out, tokenizer, method, settings)
     inputs.task, inputs.template, inputs.report = task, summary.template, "\n  ".join([summary.short(), *notes])
-    inputs.tools = rollout_tools(stage, inputs.train, tokenizer, inputs.template)
+    settle_rollouts(stage, inputs, tokenizer)
     if stage.method == "grpo":
         inputs.rewards = check_rewards(stage, next(iter(inputs.train)))
         if task is not None and "max_completion_length" not in stage.given:
