@@ -155,6 +155,11 @@ def _on_references(args: argparse.Namespace, names: list[str]) -> tuple[list[str
     reading = {"split": args.split or ("train" if args.held_out else "test"), **reading_options(args)}
     opened = [config.learns_from for name in names for config in saved_components(name).values()]
     dataset = accepted(with_files_checked(read_source(args.data, **reading), args.skip_broken, opened), args.encoding)
+    for column in sorted({"document", "images", "videos"}.intersection(opened) - {*dataset.column_names}):
+        hint = f" To show it `{column[:-1]}`, give --columns '{{{column}: {column[:-1]}}}'."
+        logger.warning(
+            f"The model reads `{column}`, and no row has that.{hint * (column[:-1] in dataset.column_names)}"
+        )
     trained = load_tokenizer(names[-1], trust_remote_code=args.trust_remote_code)
     template = args.template or "auto"
     if not args.template and saved_template(names[-1]) == "none":

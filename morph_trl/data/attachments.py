@@ -11,6 +11,8 @@ DOCUMENT, IMAGES, VIDEOS = ATTACHMENTS = ("document", "images", "videos")
 _URL = re.compile(r"(?:[a-z][a-z0-9+.-]+://|data:\w+/)\S*", re.IGNORECASE)
 # With the kinds that cannot be read, which must be reported and not taken for a very short text.
 _DOCUMENT_NAME = re.compile(r"[^\n]{1,1000}\.(?:txt|text|md|markdown|pdf|rst|docx?|odt|rtf|epub|html?)", re.IGNORECASE)
+_LIST = re.compile(r"\s*\[.*\]\s*", re.DOTALL)
+_PANDAS_LIST = re.compile(r"\s*\[\s*(?:'[^']*'\s*(?:,\s*)?)+\]\s*")
 
 
 def is_url(value: str) -> bool:
@@ -23,8 +25,10 @@ def names_a_file(document: str) -> bool:
 
 
 def as_list(value: Any, column: str) -> list[Any] | None:
-    """A cell of `images` or `videos`: one of them, a list, or a list as JSON text. None if it is empty."""
-    if isinstance(value, str) and re.fullmatch(r"\s*\[.*\]\s*", value, re.DOTALL):
+    """A cell of `images` or `videos`: one of them, a list, or a list as text. None if it is empty."""
+    if isinstance(value, str) and _PANDAS_LIST.fullmatch(value):
+        value = [name.replace("\\\\", "\\") for name in value.split("'")[1::2]]
+    elif isinstance(value, str) and _LIST.fullmatch(value):
         try:
             value = json.loads(value)
         except (ValueError, RecursionError):
@@ -38,8 +42,11 @@ def anchored(column: str, value: Any, file: str) -> Any:
     """A cell of a row of `file`, with its paths absolute."""
     if isinstance(value, list):
         return value if column == DOCUMENT else [anchored(column, item, file) for item in value]
-    if not isinstance(value, str) or is_url(value) or column == DOCUMENT and not names_a_file(value):
+    if not isinstance(value, str) or is_url(value) or column != DOCUMENT and _LIST.fullmatch(value):
         return value
     # A file that was saved on Windows has backslashes.
     path = os.path.expanduser(value.strip().replace("\\", "/"))
-    return os.path.abspath(os.path.join(os.path.dirname(file), path))
+    path = os.path.abspath(os.path.join(os.path.dirname(file), path))
+    # A document that is the name of a file of another kind is then reported, and not taken for a very short text.
+    is_text = column == DOCUMENT and not names_a_file(value) and not (len(value) < 1000 and os.path.isfile(path))
+    return value if is_text else path

@@ -8,10 +8,11 @@ from hashlib import blake2b
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
+from morph_trl.data.attached_content import attached_digests
 from morph_trl.data.chat import Ending, Message, as_messages, ending, fit, render
 from morph_trl.data.masks import IGNORE, Marked, is_answer, mark_chat, tokenize
 from morph_trl.data.media_ids import MEDIA
-from morph_trl.data.media_rows import media_digests, with_paths
+from morph_trl.data.media_rows import with_paths
 from morph_trl.data.placeholders import unfilled, with_markers
 from morph_trl.data.problems import BrokenRow
 from morph_trl.data.settings import Settings
@@ -48,9 +49,9 @@ def digest(value: Any) -> int:
     return int.from_bytes(blake2b(repr(value).encode(), digest_size=8).digest()) >> 1
 
 
-def question_digest(row: Row, text_field: str) -> int:
+def question_digest(row: Row, text_field: str, attached: bool = True) -> int:
     """A hash of what a row asks, whatever its type, system turn or spacing; 0 if that cannot be told."""
-    if files := media_digests(row):  # the same words ask something else of each image
+    if files := attached_digests(row) if attached else []:  # the same words ask something else of each file
         with suppress(BrokenRow):
             row = with_paths(row)
     for column in ("prompt", "messages", "conversations", "chosen", text_field, "input_ids"):

@@ -11,22 +11,23 @@ from morph_trl.errors import MorphError
 
 @dataclass(frozen=True)
 class Holdout:
-    """The questions whose seeded hash lies `below` a bound. The two numbers find them again in any file."""
+    """The questions whose seeded hash lies `below` a bound. These fields find them again in any file."""
 
     seed: int
     below: int
+    attached: bool = False  # whether a row's files are part of its question, as they are not in older records
 
     @classmethod
     def of(cls, rows: Iterable[Row], fraction: float, seed: int) -> "Holdout":
-        distinct = np.unique(_hashes(rows, seed))
+        distinct = np.unique(_hashes(rows, seed, True))
         count = max(1, round(len(distinct) * fraction))
         if count >= len(distinct):
             raise MorphError(f"`eval_fraction` holds out all {len(distinct)} prompts. Lower it, or add data.")
-        return cls(seed, int(distinct[count]))
+        return cls(seed, int(distinct[count]), True)
 
     def holds(self, rows: Iterable[Row]) -> np.ndarray:
-        return _hashes(rows, self.seed) < self.below
+        return _hashes(rows, self.seed, self.attached) < self.below
 
 
-def _hashes(rows: Iterable[Row], seed: int) -> np.ndarray:
-    return np.fromiter((digest((seed, question_digest(row, "text"))) for row in rows), np.int64)
+def _hashes(rows: Iterable[Row], seed: int, attached: bool) -> np.ndarray:
+    return np.fromiter((digest((seed, question_digest(row, "text", attached))) for row in rows), np.int64)

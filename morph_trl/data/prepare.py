@@ -208,7 +208,17 @@ def _cache_key(dataset: Dataset, encoder: Encoder) -> str:
     vocabulary = backend.to_str() if backend is not None else sorted(tokenizer.get_vocab().items())
     code = [
         Path(__file__).with_name(f"{name}.py").read_bytes()
-        for name in ("chat", "masks", "examples", "settings", "prepare", "placeholders", "media_ids", "media_rows")
+        for name in (
+            "chat",
+            "masks",
+            "examples",
+            "settings",
+            "prepare",
+            "placeholders",
+            "media_ids",
+            "media_rows",
+            "attached_content",
+        )
     ]
     settings = replace(encoder.settings, num_proc=None, skip_broken=False, template=None)
     tokens = (vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens, sample)

@@ -100,11 +100,11 @@ def _with_absolute_paths(dataset: Dataset, files: list[str], places: Any) -> Dat
     """After the cache, which is shared by copies of a file in other folders."""
     for column in [name for name in ATTACHMENTS if name in dataset.column_names]:
         feature, order = dataset.features[column], dataset.column_names
-        if feature not in (Value("string"), List(Value("string"))):
-            continue
         written = dataset[column][:]
         found = [anchored(column, value, files[file]) for value, (file, _) in zip(written, places, strict=True)]
         if found != written:
+            if isinstance(feature, Json):  # the cells are of several types
+                found = [None if cell is None else json.dumps(cell) for cell in found]
             dataset = dataset.remove_columns(column).add_column(column, found, feature=feature).select_columns(order)
     return dataset
 

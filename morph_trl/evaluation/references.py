@@ -186,7 +186,9 @@ def _verdict(row: Row) -> bool | None:
 
 def _beside(row: Row) -> Row:
     """What a prompt needs besides its text."""
-    return {name: row[name] for name in ("tools", "skill_token", "document", "images", "videos") if row.get(name)}
+    short = ("answer",) if row.get("document") else ()  # which is looked for in the document's parts
+    names = ("tools", "skill_token", "document", "images", "videos", *short)
+    return {name: row[name] for name in names if row.get(name)}
 
 
 def _example(row: Row, wrap: bool) -> Row:

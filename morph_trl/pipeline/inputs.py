@@ -11,11 +11,11 @@ import numpy as np
 from accelerate import PartialState
 from datasets import Dataset
 
-from morph_trl.data.attached_files import with_files_checked
+from morph_trl.data.attached_files import with_documents_checked, with_files_checked
 from morph_trl.data.chat import set_default_system
 from morph_trl.data.holdout import Holdout
 from morph_trl.data.prepare import prepare
-from morph_trl.data.read import read_dataset, read_source
+from morph_trl.data.read import accepted, read_dataset, read_source
 from morph_trl.data.templates import add_tokens, apply_template, first_rows, is_named, template_name, wraps
 from morph_trl.errors import MorphError
 from morph_trl.log import logger
@@ -62,6 +62,8 @@ def gather_inputs(stage: Stage, tokenizer: Any, inherited: dict[str, Any], mined
     _settle_template(stage, task, tokenizer)
     with PartialState().local_main_process_first():  # the others then find the caches filled
         rows, locate, notes = _read(stage, task, mined)
+        if locate is None and shows_attachments(stage):
+            rows = with_documents_checked(rows, stage.data.skip_broken)
         if stage.method == "latent":
             check_rows(rows)
         inputs, places = _select(stage, rows, notes)
@@ -77,6 +79,7 @@ def gather_inputs(stage: Stage, tokenizer: Any, inherited: dict[str, Any], mined
         notes += switch_on_by_columns(stage, inputs.train, inherited)
         inputs.components, served, said = choose_components(stage.method, stage.components, inherited, parts, settings)
         inputs.train = without_unseen(stage, inputs.train, served)
+        inputs.held_out = inputs.held_out and without_unseen(stage, inputs.held_out, served)
         if inputs.components:
             check_conflicts({"args": args, "train_dataset": inputs.train}, served, text_only=True)
         if documents := served.get("document_module"):
@@ -224,7 +227,10 @@ def _select(stage: Stage, rows: Any, notes: list[str]) -> tuple[Inputs, np.ndarr
     """The rows to train and to evaluate on, and the training rows' indices among `rows` unless they are all there."""
     data, args, held_out, holdout = stage.data, stage.args, None, None
     if args.eval_strategy != "no" and not data.eval_fraction:
-        held_out = read_dataset(str(data.dataset_name), **_reading_options(stage, data.dataset_test_split))
+        reading = read_source(str(data.dataset_name), **_reading_options(stage, data.dataset_test_split))
+        held_out = accepted(
+            with_files_checked(reading, data.skip_broken) if shows_attachments(stage) else reading, data.encoding
+        )
     if not isinstance(rows, Dataset):
         return Inputs(rows, held_out), None
     places = np.arange(len(rows))

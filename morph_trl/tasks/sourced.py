@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from morph_trl.data.attachments import ATTACHMENTS
 from morph_trl.errors import MorphError
 from morph_trl.log import logger
 from morph_trl.tasks.base import Row, Task, check_count, check_split
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 _USED = {"prompt", "completion", "chosen", "rejected", "messages", "text", "label", "tools"}
 # Trainers act on these names, or pass them to rewards themselves, so a source's column becomes `source_<name>`.
 _TAKEN = {"prompts", "completions", "completion_ids", "finished", "trainer_state", "log_extra", "log_metric"}
-_TAKEN |= {"input_ids", "labels", "image", "images", "environment", "chat_template_kwargs"}
+_TAKEN |= {"input_ids", "labels", "image", "environment", "chat_template_kwargs"}
 
 
 class Skip(Exception):
@@ -60,6 +61,14 @@ class SourcedTask(Task):
         """What makes two rows the same problem, which must not be on both sides of the split."""
         return " ".join(row["prompt"][-1]["content"].lower().split())
 
+    def _problem(self, row: Row) -> str:
+        """The same words about another document, image or video are another problem."""
+        if not any(map(row.get, ATTACHMENTS)):
+            return self.identity(row)
+        from morph_trl.data.attached_content import attached_digests
+
+        return " ".join([self.identity(row), *attached_digests(row)])
+
     def held_out(self, available: int) -> int:
         """How many of `available` problems to hold out when `test_size` is not given."""
         return max(1, min(500, available // 10))
@@ -75,7 +84,7 @@ class SourcedTask(Task):
         rows = self._split(split)
         pairs = [
             {"prompt": row["prompt"], "chosen": row["completion"], "rejected": row["rejected"]}
-            | ({"tools": row["tools"]} if "tools" in row else {})
+            | {name: row[name] for name in ("tools", *ATTACHMENTS) if name in row}
             for row in rows
             if row.get("rejected")
         ]
@@ -131,7 +140,7 @@ class SourcedTask(Task):
         """Log what the user should know about the rows kept from `source`."""
 
     def _cut(self, rows: list[Row]) -> dict[str, list[Row]]:
-        problems = {self.identity(row): row for row in rows}
+        problems = {self._problem(row): row for row in rows}
         size = self.test_size or self.held_out(len(problems))
         if size >= len(problems):
             raise MorphError(
@@ -139,16 +148,16 @@ class SourcedTask(Task):
                 "rest. Lower `test_size`, or name a held-out source as `test_data`."
             )
         test = sorted(problems.values(), key=self._rank)[:size]
-        held = set(map(self.identity, test))
-        train = [row for row in rows if self.identity(row) not in held]
+        held = set(map(self._problem, test))
+        train = [row for row in rows if self._problem(row) not in held]
         repeats = len(rows) - len(train) - size
         note = f", and left out {repeats:,} repeats of them" if repeats else ""
         logger.info(f"{self.name}: held out {size:,} of the {len(rows):,} rows of {self.data} for testing{note}.")
         return {"train": self._sample(train, "train"), "test": test}
 
     def _without(self, rows: list[Row], test: list[Row]) -> list[Row]:
-        held = set(map(self.identity, test))
-        kept = [row for row in rows if self.identity(row) not in held]
+        held = set(map(self._problem, test))
+        kept = [row for row in rows if self._problem(row) not in held]
         if not kept:
             raise MorphError("Every training row is a test row too. Give `data` alone to have a part of it held out.")
         if len(kept) < len(rows):
@@ -165,14 +174,14 @@ class SourcedTask(Task):
 
     def _rank(self, row: Row) -> bytes:
         # From the content, so that reordering the file changes nothing.
-        return hashlib.sha256(f"{self.seed} {self.identity(row)}".encode(errors="replace")).digest()
+        return hashlib.sha256(f"{self.seed} {self._problem(row)}".encode(errors="replace")).digest()
 
 
 def _carry(extras: list[Row], rows: list[Row]) -> None:
-    """Give the rows each other column of their source that holds only text, only numbers or only booleans."""
+    """Give the rows their attachments, and each other column that holds only text, only numbers or only booleans."""
     for name in dict.fromkeys(name for extra in extras for name in extra):
         values = [extra.get(name) for extra in extras]
         types = {type(value) for value in values if value is not None}
-        if types in ({str}, {bool}) or (types and types <= {int, float}):
+        if types in ({str}, {bool}) or (name in ATTACHMENTS and types == {list}) or (types and types <= {int, float}):
             for row, value in zip(rows, values, strict=True):
                 row.setdefault(f"source_{name}" if name in _TAKEN else name, value)

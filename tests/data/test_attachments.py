@@ -3,6 +3,8 @@ import json
 import pytest
 
 from morph_trl import read_dataset
+from morph_trl.data.attached_files import with_files_checked
+from morph_trl.data.read import read_source
 from morph_trl.errors import MorphError
 
 ASKED = {"prompt": "What is it?", "completion": "A cat."}
@@ -40,5 +42,6 @@ def test_a_cell_of_a_table_lists_files_as_json(tmp_path):
         [str(tmp_path / "[1] c.png")],
     ]
     file.write_text("prompt,completion,images\nWhat?,Cats.,[a.png b.png]\n")
+    assert read_dataset(file)["images"][:] == ["[a.png b.png]"]
     with pytest.raises(MorphError, match="line 2: `images` is not a JSON list"):
-        read_dataset(file)
+        with_files_checked(read_source(file), skip_broken=False).check()
