@@ -10,7 +10,7 @@ from datasets import Image, List, Video
 
 from morph_trl.data.attachments import as_list
 from morph_trl.data.json_rows import parse_json
-from morph_trl.data.media_files import as_path, content_digest
+from morph_trl.data.media_files import as_path
 from morph_trl.data.media_ids import MEDIA_COLUMNS, placeholder
 from morph_trl.data.names import CONVERSATIONS, fold
 from morph_trl.data.problems import BrokenRow, quote
@@ -75,16 +75,6 @@ def _source(part: dict[str, Any], kind: str) -> Any:
     """Under the keys that Transformers, Qwen and OpenAI use."""
     source = next((part[key] for key in (kind, "path", "url", f"{kind}_url") if part.get(key)), None)
     return source.get("url", source) if isinstance(source, dict) else source
-
-
-def media_digests(row: Row) -> list[str]:
-    """What tells rows with the same words apart, wherever their files lie. One that cannot be read adds nothing."""
-    digests: list[str] = []
-    for column in MEDIA_COLUMNS:
-        with suppress(BrokenRow):
-            paths = map(as_path, as_list(row.get(column), column) or ())
-            digests += [content_digest(column, path) for path in paths if isinstance(path, str)]
-    return digests
 
 
 def media_names(columns: Mapping[str, str]) -> set[str]:
