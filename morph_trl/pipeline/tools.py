@@ -105,25 +105,3 @@ def settle_rollouts(stage: Stage, inputs: "Inputs", tokenizer: Any) -> None:
 def _with_empty_lists(rows: Any) -> Any:
     features = rows.features and Features({**rows.features, "tools": Value("string")})
     return rows.map(lambda row: {"tools": row.get("tools") or "[]"}, features=features)
-
-
-def rollout_tools(stage: Stage, rows: Any, tokenizer: Any, template: str) -> list:
-    """GRPO's `tools`. Unless the stage names them: the calculator, if the rows, the model or `tool_use` ask for it."""
-    if stage.method != "grpo":
-        if stage.data.tools:
-            raise MorphError(
-                "`tools` names the functions that GRPO runs. SFT and DPO learn from the calls in their rows, and "
-                "`--components tool_use` makes calls of notes such as <<48/2=24>>."
-            )
-        return []
-    toolbox, offered = Toolbox(stage.data.tools), offered_tools(rows)
-    if getattr(stage.task, "grades_calls", False):
-        if toolbox.chosen:
-            raise MorphError(f"The {stage.data.task} task grades calls and runs none. Leave `tools` out.")
-        return []
-    asked = names_tool_use(stage.model.components) or expects_calculator(tokenizer, stage.task)
-    if not toolbox.functions or not (toolbox.chosen or has_calculator(offered) or asked and not offered):
-        return []
-    if template == "none":
-        raise MorphError("Tools need a conversation, and these prompts are raw text. Choose a `template`.")
-    return toolbox.for_trl(tokenizer)
