@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from morph_trl.data.attached_content import attached_digests
 from morph_trl.data.attachments import ATTACHMENTS
 from morph_trl.errors import MorphError, unknown
 from morph_trl.evaluation.completions import Decoding, first_rows, with_template
@@ -17,6 +18,7 @@ from morph_trl.evaluation.journal import Journal
 from morph_trl.evaluation.measures import Row
 from morph_trl.evaluation.ranks import divide, from_first, process_count
 from morph_trl.evaluation.running import generate_and_grade
+from morph_trl.evaluation.tool_loop import where_they_part
 from morph_trl.log import logger
 
 FORMATS = {"dpo": "dpo", "sft": "sft", "labelled": "sft"}  # each with the method that trains on it
@@ -68,12 +70,13 @@ class Miner:
         rows = first_rows(task.rows("train"), limit)
         size = max(1, batch_size // samples)
         self.batches = [rows[start : start + size] for start in range(0, len(rows), size)]
+        attached = "".join(digest for row in rows for digest in attached_digests(row)).encode()
         settings = {
             "model": model_id,
             "task": task.name,
             "task_options": _grading_options(task),
             "prompts": len(rows),
-            "data": sha256(json_lines(rows)).hexdigest()[:16],
+            "data": sha256(json_lines(rows) + attached).hexdigest()[:16],
             "format": format,
             "min_gap": min_gap,
             "keep_unfinished": keep_unfinished,
@@ -140,7 +143,7 @@ class Miner:
             counts["no_candidate"] += 1
             return []
         if self.format == "sft":
-            distinct = list({sample["completion"]: sample for sample in good}.values())
+            distinct = list({_written(sample): sample for sample in good}.values())
             counts["duplicates"] += len(good) - len(distinct)
             counts["unfinished_kept"] += sum(not sample["finished"] for sample in distinct)
             return [_training_row(completion=sample) for sample in distinct]
@@ -154,12 +157,13 @@ class Miner:
             return []
         counts["unfinished_kept"] += not best["finished"]
         scores = {"score_chosen": best["score"], "score_rejected": worst["score"]}
-        return [_training_row(chosen=best, rejected=worst) | scores]
+        pair = _training_row(chosen=best, rejected=worst) | scores
+        return [where_they_part(pair) if "tool_turns" in best else pair]
 
     def _label(self, usable: list[Row], counts: Counter[str]) -> list[Row]:
         """Each distinct sample with its verdict. SFT imitates the right ones too, so those must be finished."""
         kept = [sample for sample in usable if sample["finished"] or self.keep_unfinished or not sample["solved"]]
-        distinct = list({sample["completion"]: sample for sample in kept}.values())
+        distinct = list({_written(sample): sample for sample in kept}.values())
         counts["unfinished_right"] += len(usable) - len(kept)
         counts["duplicates"] += len(kept) - len(distinct)
         counts["wrong"] += sum(not sample["solved"] for sample in distinct)
@@ -174,6 +178,10 @@ def mine(model: Any, tokenizer: Any, task: Any, output: str | Path, **settings: 
     They must wait for the first before they read `output`.
     """
     return Miner(task, output, **settings).run(model, tokenizer) if is_first_process() or process_count() > 1 else {}
+
+
+def _written(sample: Row) -> str:
+    return repr(sample.get("tool_turns", sample["completion"]))
 
 
 def _training_row(**answers: Row) -> Row:

@@ -6,7 +6,7 @@ import pytest
 from morph_trl import read_dataset
 from morph_trl.data.prepare import Settings, prepare
 from morph_trl.errors import MorphError
-from morph_trl.evaluation import mine, running
+from morph_trl.evaluation import mine, tool_loop
 from tests.evaluation.toy import Letters, speaker
 
 MODEL, TOKENIZER = speaker({"a": 0, "b": 0, "": -0.5})
@@ -44,7 +44,7 @@ def mined(tmp_path, monkeypatch):
 
     def mined(samples, **settings):
         drawn = [text.removesuffix("...") for text in samples], [not text.endswith("...") for text in samples]
-        monkeypatch.setattr(running, "complete", lambda *args: drawn)
+        monkeypatch.setattr(tool_loop, "complete", lambda *args: drawn)
         counts = run(tmp_path / "out.jsonl", limit=1, samples=len(samples), **settings)
         sides = ("chosen", "rejected", "completion")
         return [[row[s][0]["content"] for s in sides if s in row] for row in rows_of(tmp_path / "out.jsonl")], counts
