@@ -6,12 +6,14 @@ from dataclasses import asdict, replace
 from itertools import count
 from pathlib import Path
 
+from morph_trl.data.attached_files import digest_attached
 from morph_trl.errors import MorphError
 from morph_trl.evaluation import Evaluation
 from morph_trl.log import logger
 from morph_trl.modeling.loading import fingerprint
 from morph_trl.modeling.record import read_record, versions, write_record
 from morph_trl.pipeline.origin import digest_code
+from morph_trl.pipeline.recipes import read_columns
 from morph_trl.pipeline.report import StageRecord
 from morph_trl.pipeline.spec import Step
 from morph_trl.trainers.resuming.folder import contents
@@ -41,7 +43,14 @@ def inputs_of(step: Step, model: str | None, mined: Path | None) -> dict[str, st
     model = model or settings.get("tokenizer")
     rewards = settings.get("reward_funcs") or []
     named = [settings.get("task"), *([rewards] if isinstance(rewards, str) else rewards)]
-    return ({"verifier": fingerprint(settings["verifier"])} if settings.get("verifier") else {}) | {
+    named += [tools] if isinstance(tools := settings.get("tools") or [], str) else tools
+    optional = {"verifier": settings.get("verifier") and fingerprint(settings["verifier"])}
+    if settings.get("task") != "translation" and not settings.get(
+        "dataset_streaming"
+    ):  # else the rows are never stored
+        reading = {"columns": read_columns(settings.get("columns")), "encoding": settings.get("encoding")}
+        optional["attached files"] = digest_attached(paths, **reading)
+    return {name: value for name, value in optional.items() if value} | {
         "settings": hashlib.sha256(json.dumps([step.kind, settings], sort_keys=True, default=str).encode()).hexdigest(),
         "starting model": fingerprint(model) if model else "",
         "data": digest_files(paths),

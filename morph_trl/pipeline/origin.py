@@ -43,11 +43,12 @@ def digests_of(stage: Stage, inputs: Inputs) -> dict[str, str]:
         "the starting model": "" if unread else fingerprint(model.model_name_or_path),
         "the verifier": fingerprint(data.verifier) if data.verifier else "",
         "the template's file": digest_files([getattr(stage.args, "chat_template_path", None)]),
-        "the task's or a reward's code": digest_code([data.task, *(data.reward_funcs or ())]),
+        "the task's or a reward's code": digest_code([data.task, *(data.reward_funcs or ()), *(data.tools or ())]),
     }
 
 
 def digest_code(names: list[str | None]) -> str:
     """Of the files that hold those among `names` that are given as `module:name`."""
-    modules = [inspect.getmodule(import_object(name, "object")) for name in names if name and ":" in name]
+    found = [import_object(name, "object") for name in names if name and ":" in name]
+    modules = [inspect.getmodule(one) for own in found for one in (own if isinstance(own, list | tuple) else [own])]
     return digest_files([getattr(module, "__file__", None) for module in modules])
