@@ -79,6 +79,8 @@ def _close(stage: Stage, claim: Claim, record: StageRecord) -> None:
     report = claim.folder / "report.html"
     with explained_disk(claim.folder):
         claim.finish(record)
+        for draft in claim.folder.glob(f".{report.name}.*.tmp"):  # of a run that was killed here
+            draft.unlink()
         for flag in write_report(report, f"morph-trl {stage.method}", [record], {}, versions()):
             logger.warning(flag)
     logger.info(f"Saved to {claim.folder}. The report is {report}.")
