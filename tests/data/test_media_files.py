@@ -1,6 +1,7 @@
 """Reading images and videos, and refusing those that cannot be read."""
 
 import os
+import struct
 import sys
 import tracemalloc
 from pathlib import Path
@@ -38,12 +39,18 @@ def palette():
     return image
 
 
+# Orientation 6, and a resolution that is stored as text.
+MISTYPED = b"Exif\0\0" + struct.pack("<2sHIH HHIHH HHI4s I", b"II", 42, 8, 2, 0x112, 3, 1, 6, 0, 0x11A, 2, 3, b"72", 0)
 SAVED = {
     "grey.png": (lambda: Image.fromarray(GREY), {}),
     "rgb.jpg": (lambda: Image.fromarray(GREY).convert("RGB"), {"quality": 98}),
     "cmyk.jpg": (lambda: Image.fromarray(GREY).convert("CMYK"), {"quality": 98}),
     "progressive.jpg": (lambda: Image.fromarray(GREY), {"quality": 98, "progressive": True}),
     "sideways.jpg": (lambda: Image.fromarray(np.rot90(GREY)), {"quality": 98, "exif": exif(6)}),
+    "mistyped.jpg": (lambda: Image.fromarray(np.rot90(GREY)), {"quality": 98, "exif": MISTYPED}),
+    "transposed.png": (lambda: Image.fromarray(GREY.T), {"exif": exif(5)}),
+    "transverse.png": (lambda: Image.fromarray(GREY[::-1, ::-1].T), {"exif": exif(7)}),
+    "left.webp": (lambda: Image.fromarray(np.rot90(GREY, -1)), {"exif": exif(8), "lossless": True}),
     "mirrored.png": (lambda: Image.fromarray(GREY[:, ::-1]), {"exif": exif(2)}),
     "sideways.tiff": (lambda: Image.fromarray(np.rot90(GREY)), {"exif": exif(6)}),
     "grey_alpha.png": (clear_on_top, {}),

@@ -255,6 +255,12 @@ def test_a_vision_language_model_trains_as_under_trl(tmp_path):
     assert any("vision_tower" in name and gradient.any() for name, gradient in runs[0].gradients[0].items())
 
 
+def test_grpo_takes_rows_whose_column_of_images_is_empty(tmp_path):
+    data = datasets.Dataset.from_list([{"prompt": f"Hi {n}?", "images": None} for n in range(2)])
+    trainer = build("grpo", True, tmp_path, data=data, extra={"eval_dataset": data}).trainer
+    assert "images" not in trainer.train_dataset.column_names + trainer.eval_dataset.column_names
+
+
 def test_an_adapter_keeps_its_projectors_through_dpo_on_text(options, tmp_path):
     model = stirred(BOTH, **options)
     before = {key: value.clone() for key, value in part(model, "video_module").state_dict().items()}
