@@ -23,9 +23,10 @@ MAX_CHARACTERS = MAX_ROW
 MAX_PAGES = 2000
 PAGE_BREAK = "\f"
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", "")
+# Such as data/table.csv or "annual report.xlsx": surely no text to ask about.
 _OTHER_FILE = re.compile(
-    r"[!-~]{1,255}\.[A-Za-z][A-Za-z0-9]{1,4}"
-)  # such as data/table.csv: surely no text to ask about
+    r"[!-~]{1,255}\.[a-z][a-z0-9]{1,4}|[^\n]{1,255}\.(?:xlsx?|ods|csv|tsv|jsonl?|xml|pptx?|zip|png|jpe?g|tiff?)", re.I
+)
 _OTHER_KIND = "is of a kind that is not read; save it as .txt, .md or .pdf"
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _LIGATURE = re.compile("[\ufb00-\ufb06]")
@@ -36,12 +37,14 @@ def read_document(document: Any) -> str:
     """The text, or BrokenRow with the cause. A `Path` is a file whatever its name. Pages end in `PAGE_BREAK`."""
     if not isinstance(document, str | os.PathLike):
         raise BrokenRow(f"`document` must be one text or one path, not {quote(document)}")
-    if isinstance(document, str) and is_url(document):
+    if isinstance(document, str) and (is_url(document) or re.fullmatch(r"\s*www\.\S+\s*", document)):
         raise BrokenRow(f"the document {quote(document, 200)} is a URL, which is not fetched; download it")
     is_text = isinstance(document, str) and not names_a_file(document)
     name = quote(document) if is_text else quote(os.fspath(document), 1000)
     try:
-        if is_text and _OTHER_FILE.fullmatch(str(document).strip()):
+        if is_text and (
+            _OTHER_FILE.fullmatch(str(document).strip()) or os.path.isabs(document) and os.path.isfile(document)
+        ):
             raise BrokenRow(_OTHER_KIND)
         text = str(document) if is_text else _read_file(Path(document).expanduser())
         if len(text) > MAX_CHARACTERS:

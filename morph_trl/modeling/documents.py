@@ -168,7 +168,7 @@ def passages_of(tokenizer: Any, document: Document, indices: Sequence[int]) -> s
     for token in tokenizer.added_tokens_decoder.values() if text else ():
         if token.special and token.content in text:
             text = text.replace(token.content, f"{token.content[0]} {token.content[1:]}")
-    return text
+    return text.replace("<image>", "< image>").replace("<video>", "< video>")  # nor stand for a row's file
 
 
 def _described(document: Document, indices: Sequence[int], scores: Tensor) -> list[Part]:
