@@ -28,7 +28,7 @@ COUNT_FIELDS = {
     "olmoe": "num_experts",
     "qwen3_moe": "num_experts",
 }
-_REFERENCE = "ref"  # TRL's name for its frozen copy of the starting adapter
+REFERENCE = "ref"  # TRL's name for its frozen copy of the starting adapter
 
 Kept = list[list[int]]  # for each layer, the experts in use, ascending
 
@@ -117,11 +117,11 @@ def settle_reference(model: Any) -> None:
 
 
 def _fix_reference(model: Any) -> None:
-    if _REFERENCE in getattr(model, "peft_config", {}):
-        layers = expert_layers(model, _REFERENCE)
+    if REFERENCE in getattr(model, "peft_config", {}):
+        layers = expert_layers(model, REFERENCE)
         mask = getattr(layers[0].router, "expert_mask", None)
-        if mask is None or _REFERENCE not in mask.kept:
-            _set(model, layers, [layer.kept for layer in expert_layers(model)], _REFERENCE)
+        if mask is None or REFERENCE not in mask.kept:
+            _set(model, layers, [layer.kept for layer in expert_layers(model)], REFERENCE)
 
 
 def masks_in_use(model: Any) -> list[Any]:
@@ -188,7 +188,7 @@ class _Mask:
     def current(self) -> Tensor | None:
         off = self.witness is None or self.witness.disable_adapters
         names = [] if off else list(self.witness.active_adapters)
-        if names == [_REFERENCE]:
+        if names == [REFERENCE]:
             names.append("default")  # until `_fix_reference`, which comes before any change of the masks
         return next((self.kept[name] for name in (*names, None) if name in self.kept), None)
 

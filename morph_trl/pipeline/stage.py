@@ -18,6 +18,7 @@ from morph_trl.evaluation.results import with_interval
 from morph_trl.evaluation.verifier import check_judge
 from morph_trl.log import logger
 from morph_trl.modeling.components import parameter_counts
+from morph_trl.modeling.experts import REFERENCE
 from morph_trl.modeling.hardware import use_all_cores
 from morph_trl.modeling.loading import (
     adapter_base,
@@ -144,7 +145,7 @@ def _train(
     facts = sizes | {"steps": trainer.state.global_step, "seconds": round(time.perf_counter() - start, 1)}
     facts |= {name: round(metrics[name], 4) for name in ("train_loss", "tokens", "tokens_per_second", "peak_memory_gb")}
     if args.resume_from_checkpoint:  # time and tokens are counted from there
-        facts["resumed_at_step"] = trainer._initial_global_step
+        facts["resumed_at_step"] = trainer._resumed_at_step()
     last = evaluation.last if evaluation else None
     if last and (found := [name for name in _VERIFIER_METRICS if name in last.metrics]):
         shown = ", ".join(f"{name} {with_interval(last.metrics[name])}" for name in found)
@@ -208,8 +209,8 @@ def _has_own_rows(stage: Stage) -> bool:
 
 def _save(trainer: Any, stage: Stage, inputs: Inputs, facts: dict[str, Any], measured: list[Any]) -> None:
     model, source = trainer.model, stage.model.model_name_or_path
-    if "ref" in getattr(model, "peft_config", {}):
-        model.delete_adapter("ref")  # TRL's frozen copy of the starting adapter
+    if REFERENCE in getattr(model, "peft_config", {}):
+        model.delete_adapter(REFERENCE)
     quantization = getattr(model.config, "quantization_config", None)
     args, new = stage.args, stage.model.architecture is not None
     folder = Path(args.output_dir)
@@ -239,7 +240,7 @@ def _save(trainer: Any, stage: Stage, inputs: Inputs, facts: dict[str, Any], mea
             if args.should_save and (folder / "README.md").is_file():  # TRL's card, to which PEFT adds
                 draft.mkdir(parents=True, exist_ok=True)
                 shutil.copy(folder / "README.md", draft)
-            trainer.save_model(str(draft), _internal_call=True)
+            trainer._save_without_pushing(draft)
             if args.should_save:
                 trainer.state.save_to_json(str(draft / STATE))
                 write_record(draft, record())

@@ -42,6 +42,12 @@ class WholeCheckpoints(Stopping, Position):
             self._signals.held = True
             return super().train(checkpoint, *args, **kwargs)  # type: ignore[misc]
 
+    def _resumed_at_step(self: Any) -> int:
+        return self._initial_global_step
+
+    def _save_without_pushing(self: Any, folder: Path) -> None:
+        self.save_model(str(folder), _internal_call=True)
+
     def _run_identity(self: Any) -> dict[str, Any]:
         if getattr(self, "_identity", None) is None:
             adapter = getattr(self.model, "active_peft_config", None)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, load_model, save_file, save_model
 
 from morph_trl.errors import MorphError
 from morph_trl.log import logger
+from morph_trl.modeling.experts import REFERENCE
 
 SCORES, WEIGHTS = "_reference_scores.safetensors", "_reference.safetensors"
 _COLUMNS = ("ref_chosen_logps", "ref_rejected_logps")
@@ -29,13 +30,13 @@ def save_reference(trainer: Any, checkpoint: Path) -> dict[str, Any]:
         save_model(model, str(checkpoint / WEIGHTS))
     elif model is not None:
         return {"digest": _digest(model)}
-    return {"adapter": "ref" in getattr(trainer.model, "peft_config", {})}
+    return {"adapter": REFERENCE in getattr(trainer.model, "peft_config", {})}
 
 
 def restore_reference(trainer: Any, checkpoint: Path, saved: dict[str, Any], same_rows: bool) -> None:
     model = _model(trainer)
-    if saved.get("adapter") is False and "ref" in getattr(trainer.model, "peft_config", {}):
-        trainer.model.delete_adapter("ref")  # a copy of the policy, where the run began with the bare base
+    if saved.get("adapter") is False and REFERENCE in getattr(trainer.model, "peft_config", {}):
+        trainer.model.delete_adapter(REFERENCE)  # a copy of the policy, where the run began with the bare base
     if _scored(trainer):
         if same_rows and (checkpoint / SCORES).is_file():
             _put_scores(trainer, load_file(checkpoint / SCORES))
