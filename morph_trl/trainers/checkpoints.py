@@ -15,6 +15,7 @@ from morph_trl.errors import MorphError
 from morph_trl.experts.callback import ExpertPruningCallback
 from morph_trl.log import logger
 from morph_trl.modeling.experts import restore_masks
+from morph_trl.trainers.component_steps import AroundStep
 from morph_trl.trainers.resuming import store
 from morph_trl.trainers.resuming.disk import explained_disk
 from morph_trl.trainers.resuming.folder import DRAFTS, clear_drafts, in_step, locked
@@ -62,6 +63,9 @@ class WholeCheckpoints(Stopping, Position):
         """Say how this run differs from the checkpoint's, and take over its reference."""
         saved = store.manifest_of(checkpoint)
         logger.info(f"Continuing from {checkpoint}.")
+        for callback in self.callback_handler.callbacks:
+            if not saved and isinstance(callback, AroundStep):
+                callback.growing = None  # what writes no manifest has trained the reasoner with all its iterations
         own = changes(saved, self._run_identity()) if saved else []
         differences = changes(saved.get("origin", {}), self._origin) or list(own)
         if flaw := store.absence(checkpoint):

@@ -305,3 +305,19 @@ def test_only_an_untrained_reasoner_grows_its_iterations_and_a_resumed_run_goes_
     assert iterations(str(tmp_path / "out" / "checkpoint-2"))[0] == [3, 4, 4, 4]
     assert iterations(model=trained)[0] == [None] * 6
     assert iterations(ramp=0)[0] == [4] * 6
+
+
+def test_a_reasoner_keeps_all_its_iterations_after_a_checkpoint_of_an_earlier_release(tmp_path):
+    def trainer(**options):
+        config = MorphConfig(r=2, target_modules="all-linear", components={"reasoner": options})
+        saving = {"save_strategy": "steps", "save_steps": 1, "max_steps": 3}
+        return build("sft", True, tmp_path, extra={"peft_config": config}, **saving).trainer
+
+    trainer(ramp=0).train()
+    checkpoint = tmp_path / "out" / "checkpoint-1"
+    (checkpoint / "_checkpoint.json").unlink()
+    resumed = trainer(ramp=1)
+    active, counts = active_components(resumed.model), []
+    active.parts["reasoner"].leave.register_forward_pre_hook(lambda *_: counts.append(active.controls.iterations))
+    resumed.train(str(checkpoint))
+    assert counts == [None, None]
