@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +44,7 @@ class Saved:
     path: str
     tokenizer: Any
     config: Any
-    base: str | None  # the model under it, if it is an adapter
-    components: dict[str, Any]  # their configs, by name
+    adapter: dict[str, Any] | None  # the content of adapter_config.json
     dtype: torch.dtype
     trust_remote_code: bool
 
@@ -55,11 +55,22 @@ class Saved:
         tokenizer, base = loading.load_tokenizer(path, trust_remote_code=trust_remote_code), loading.adapter_base(path)
         revision = loading.base_revision(path) if base else None
         config = AutoConfig.from_pretrained(base or path, revision=revision, trust_remote_code=trust_remote_code)
-        if loading.adapter_config(path).get("num_virtual_tokens"):
+        adapter = loading.adapter_config(path) if base else None
+        if adapter and adapter.get("num_virtual_tokens"):
             raise MorphError(f"{path} is a learned prompt, not a change of weights. Give its base model, {base}.")
         default = pick_precision(pick_device()) if base else config.dtype or torch.float32
         precision = getattr(torch, dtype) if dtype in DTYPES else default
-        return cls(path, tokenizer, config, base, saved_components(path), precision, trust_remote_code)
+        return cls(path, tokenizer, config, adapter, precision, trust_remote_code)
+
+    @property
+    def base(self) -> str | None:
+        """The model under it, if it is an adapter."""
+        return self.adapter["base_model_name_or_path"] if self.adapter else None
+
+    @cached_property
+    def components(self) -> dict[str, Any]:
+        """Their configs, by name."""
+        return saved_components(self.path)
 
     def load(self) -> Any:
         return loading.load_model(self.path, dtype=self.dtype, trust_remote_code=self.trust_remote_code)[0]
@@ -83,6 +94,15 @@ class Saved:
 def check_dtype(dtype: Any) -> None:
     if dtype not in (None, "auto", *DTYPES):
         raise unknown("dtype", str(dtype), ("auto", *DTYPES))
+
+
+def export(source: str, folder: Path, dtype: str | None = None, trust_remote_code: bool = False) -> dict[str, Any]:
+    """Write `source` into `folder` as a plain Transformers model, and return flat facts about it."""
+    check_folder(folder)
+    saved = Saved.at(source, dtype, trust_remote_code)
+    saved.check_mergeable()
+    model, facts = load_merged(saved)
+    return write_model(model, saved, folder, "export", facts)
 
 
 def load_merged(saved: Saved, before_merging: Callable[[Any], None] | None = None) -> tuple[Any, dict[str, Any]]:

@@ -11,11 +11,11 @@ from morph_trl.errors import MorphError
 
 RECORD = "morph_run.json"
 FORMAT_VERSION = 1
-_LIBRARIES = ("morph-trl", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "bitsandbytes")
+LIBRARIES = ("morph-trl", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "bitsandbytes")
 
 
 def versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES}
+    return {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES}
 
 
 def write_record(folder: Path, record: dict[str, Any], name: str = RECORD) -> None:

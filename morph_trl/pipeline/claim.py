@@ -76,7 +76,7 @@ class Claim:
         return None
 
     def finish(self, record: StageRecord) -> None:
-        ledger.finish(self.folder, record, RUN)
+        ledger.finish(self.folder, self.saved["inputs"], record, RUN)
 
     def _has_work(self) -> bool:
         return bool(store.checkpoints(self.folder)) or (self.folder / RECORD).exists()

@@ -5,6 +5,7 @@ import json
 from dataclasses import asdict, replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from morph_trl.data.attached_files import digest_attached
 from morph_trl.errors import MorphError
@@ -58,20 +59,26 @@ def inputs_of(step: Step, model: str | None, mined: Path | None) -> dict[str, st
     }
 
 
-def begin(folder: Path, step: Step, inputs: dict[str, str], products: tuple[str, ...]) -> bool:
+def begin(
+    folder: Path,
+    inputs: dict[str, str],
+    products: tuple[str, ...],
+    resumes: bool,
+    settings: dict[str, Any] | None = None,
+) -> bool:
     """Keep what `folder` holds if it was made from `inputs`, and is finished or can be. Else move it aside.
 
-    Returns whether it is finished.
+    Returns whether it is finished. With the step's `settings`, those that changed are named.
     """
     saved = read_record(folder / STAGE) if (folder / STAGE).is_file() else {"inputs": {}}
-    before, settings = saved.get("settings"), as_json(step.settings | {"kind": step.kind})
-    named = [] if before is None else changed_settings(before, settings, before.keys() | settings.keys())
+    before, settings = saved.get("settings"), settings and as_json(settings)
+    named = changed_settings(before, settings, before.keys() | settings.keys()) if before and settings else []
     changed = [name for name in inputs if saved["inputs"].get(name) != inputs[name]]
     if not changed and finished(folder, products):
         return True
     # How often an unfinished stage saves or logs may change, as it may have to after a full disk.
-    incidental = changed == ["settings"] and before is not None and not named and "result" not in saved
-    if folder.exists() and (step.kind == "prune" or changed and not incidental):
+    incidental = changed == ["settings"] and before and settings and not named and "result" not in saved
+    if folder.exists() and (not resumes or changed and not incidental):
         aside = next(path for n in count(1) if not (path := folder.parent / "replaced" / f"{folder.name}.{n}").exists())
         aside.parent.mkdir(exist_ok=True)
         folder.rename(aside)
@@ -83,10 +90,11 @@ def begin(folder: Path, step: Step, inputs: dict[str, str], products: tuple[str,
     return False
 
 
-def finish(folder: Path, record: StageRecord, name: str = STAGE) -> None:
+def finish(folder: Path, inputs: dict[str, str], record: StageRecord, name: str = STAGE) -> None:
     if record.evaluation is not None:
         record.evaluation.save(folder / EVALUATION)
-    write_record(folder, read_record(folder / name) | {"result": asdict(replace(record, evaluation=None))}, name)
+    saved = read_record(folder / name) if (folder / name).is_file() else {}
+    write_record(folder, saved | {"inputs": inputs, "result": asdict(replace(record, evaluation=None))}, name)
 
 
 def finished(folder: Path, products: tuple[str, ...], name: str = STAGE) -> StageRecord | None:

@@ -98,7 +98,8 @@ def _run_step(step: Step, model: str | None, folder: Path, mined: Path | None, f
     """The step's record, and whether it was finished already. The `first` process alone keeps the ledger."""
     products = _PRODUCTS.get(step.kind, ledger.WEIGHTS)
     inputs = in_step(lambda: ledger.inputs_of(step, model, mined), first)
-    skipped = in_step(lambda: ledger.begin(folder, step, inputs, products), first)
+    resumes, settings = step.kind != "prune", step.settings | {"kind": step.kind}
+    skipped = in_step(lambda: ledger.begin(folder, inputs, products, resumes, settings), first)
     logger.info(f"\n== {step.name}" + (": finished already, with the same inputs" if skipped else ""))
     if not skipped:
         unset_hf_deepspeed_config()  # under ZeRO-3, the last training config has every model sharded as it loads
@@ -108,7 +109,7 @@ def _run_step(step: Step, model: str | None, folder: Path, mined: Path | None, f
             record = in_step(lambda: _route(step, str(model), folder), first)
         else:
             record = _generate(step, str(model), folder, inputs)
-        in_step(lambda: ledger.finish(folder, record), first)
+        in_step(lambda: ledger.finish(folder, inputs, record), first)
         gc.collect()  # a trainer and its model refer to each other
         release_memory()
         return_freed_memory()

@@ -28,7 +28,7 @@ from morph_trl.modeling.loading import (
     load_tokenizer,
     saved_record,
 )
-from morph_trl.modeling.record import RECORD, versions, write_record
+from morph_trl.modeling.record import LIBRARIES, RECORD, versions, write_record
 from morph_trl.modeling.saved import saved_components
 from morph_trl.pipeline.claim import Claim, check_place
 from morph_trl.pipeline.components import announced_skills, say_what_is_inherited
@@ -54,7 +54,9 @@ from morph_trl.trainers.resuming.disk import explained_disk
 from morph_trl.trainers.resuming.folder import DRAFTS, in_step, locked, move_in
 from morph_trl.trainers.resuming.identity import shown_settings
 from morph_trl.trainers.resuming.signals import stop_signals
-from morph_trl.trainers.resuming.store import STATE
+from morph_trl.trainers.resuming.store import STATE, last_checkpoint
+
+__all__ = ["LIBRARIES", "last_checkpoint", "shown_settings", "train", "train_alone", "versions"]
 
 _VERIFIER_METRICS = ("verifier_auc", "best_of_n", "one_sample")
 _OPENED_BY = ("config.json", "adapter_config.json", RECORD)
