@@ -19,11 +19,17 @@ class Holdout:
 
     @classmethod
     def of(cls, rows: Iterable[Row], fraction: float, seed: int) -> "Holdout":
-        distinct = np.unique(_hashes(rows, seed, True))
+        return cls.split(rows, fraction, seed)[0]
+
+    @classmethod
+    def split(cls, rows: Iterable[Row], fraction: float, seed: int) -> tuple["Holdout", np.ndarray]:
+        """The holdout of `rows`, and which of them it holds."""
+        hashes = _hashes(rows, seed, True)
+        distinct = np.unique(hashes)
         count = max(1, round(len(distinct) * fraction))
         if count >= len(distinct):
             raise MorphError(f"`eval_fraction` holds out all {len(distinct)} prompts. Lower it, or add data.")
-        return cls(seed, int(distinct[count]), True)
+        return cls(seed, int(distinct[count]), True), hashes < distinct[count]
 
     def holds(self, rows: Iterable[Row]) -> np.ndarray:
         return _hashes(rows, self.seed, self.attached) < self.below

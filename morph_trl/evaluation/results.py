@@ -9,7 +9,7 @@ from typing import Any
 from morph_trl.errors import MorphError
 from morph_trl.evaluation.files import json_lines, write_whole
 from morph_trl.evaluation.intervals import interval, paired_interval, paired_percentile_interval, percentile_interval
-from morph_trl.evaluation.measures import Row, measures
+from morph_trl.evaluation.measures import Measure, Row, measures
 
 VERSION = 1
 
@@ -41,10 +41,14 @@ class Evaluation:
         return sum(next(iter(row["metrics"].values()), None) is None for row in self.rows)
 
     @cached_property
+    def _measures(self) -> dict[str, Measure]:
+        return measures(self.rows, self.labelled)
+
+    @cached_property
     def metrics(self) -> dict[str, dict[str, Any]]:
         """`{name: {"value", "low", "high"}}`, the task's headline first. Corpus scores also have a `signature`."""
         metrics = {}
-        for name, measure in measures(self.rows, self.labelled).items():
+        for name, measure in self._measures.items():
             value, spread = measure.over(measure.parts)
             if measure.resampled:
                 signature = self.settings.get("signatures", {}).get(name.partition("_")[0])
@@ -94,7 +98,7 @@ def compare(before: Evaluation, after: Evaluation) -> dict[str, dict[str, Any]]:
     if any(first[index] != second[index] for index in first.keys() & second.keys()):
         raise MorphError("The two evaluations have different prompts. Run both on the same data with the same seed.")
     _check_corpora(before, after)
-    old, new = measures(before.rows, before.labelled), measures(after.rows, after.labelled)
+    old, new = before._measures, after._measures
     differences = {}
     for name in (name for name in new if name in old):
         shared = sorted(old[name].parts.keys() & new[name].parts.keys())

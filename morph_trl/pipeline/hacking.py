@@ -81,11 +81,12 @@ def with_baselines(stages: list[tuple[str, Any]], against: dict[str, str]) -> li
 def flags_in_evaluations(evaluations: list[tuple[str, Evaluation]], against: dict[str, str] | None = None) -> list[str]:
     """Compare each stage's evaluation with its baseline. They must be on the same prompts."""
     stages = [(name, _symptoms_of(evaluation)) for name, evaluation in evaluations]
+    pairs = [_between(*pair) for pair in with_baselines(stages, against or {})]
+    # A drift too slow to show in any one stage may show from end to end.
+    whole = _between(stages[0], stages[-1]) if len(stages) > 2 else {}
     flags = []
     for symptom in SYMPTOMS:
-        found = [flag for pair in with_baselines(stages, against or {}) for flag in _between(*pair, symptom)]
-        # A drift too slow to show in any one stage may show from end to end.
-        flags += found or (_between(stages[0], stages[-1], symptom) if len(stages) > 2 else [])
+        flags += [flag for pair in pairs for flag in pair.get(symptom, [])] or whole.get(symptom, [])
     return flags
 
 
@@ -133,13 +134,17 @@ def _symptoms_of(evaluation: Evaluation) -> Evaluation:
     return Evaluation(rows)
 
 
-def _between(first: tuple[str, Evaluation], second: tuple[str, Evaluation], symptom: Symptom) -> list[str]:
+def _between(first: tuple[str, Evaluation], second: tuple[str, Evaluation]) -> dict[Symptom, list[str]]:
     differences = compare(first[1], second[1])
     rose = [name for name, entry in differences.items() if entry["direction"] == "higher"]
     gain = next((name for name in list(second[1].rows[0]["metrics"])[: -len(SYMPTOMS)] if name in rose), None)
-    if gain is None or symptom.name not in rose:
-        return []
+    if gain is None:
+        return {}
     before, after = first[1].metrics, second[1].metrics
     reward = (before[gain]["value"], after[gain]["value"])
     where = f"from {first[0]} to {second[0]}"
-    return symptom.sentence(where, reward, before[symptom.name]["value"], after[symptom.name]["value"], gain)
+    return {
+        symptom: symptom.sentence(where, reward, before[symptom.name]["value"], after[symptom.name]["value"], gain)
+        for symptom in SYMPTOMS
+        if symptom.name in rose
+    }

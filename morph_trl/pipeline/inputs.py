@@ -235,8 +235,7 @@ def _select(stage: Stage, rows: Any, notes: list[str]) -> tuple[Inputs, np.ndarr
         return Inputs(rows, held_out), None
     places = np.arange(len(rows))
     if data.eval_fraction:
-        holdout = Holdout.of(rows, data.eval_fraction, args.seed)
-        held = holdout.holds(rows)
+        holdout, held = Holdout.split(rows, data.eval_fraction, args.seed)
         held_out, places = rows.select(places[held]), places[~held]
         notes.append(f"held out for evaluation: {len(held_out):,} rows")
     limit, reason = data.max_rows or len(places), "`max_rows`"

@@ -27,9 +27,12 @@ def model_config(given: dict[str, Any]) -> Any:
     if not isinstance(given["model"], str):
         return given["model"].config
     path, options = given["model"], loading_options(given["args"])
-    load_tokenizer(path, **options)  # says plainly when there is no such model
     base = adapter_base(path, options["revision"])
-    return AutoConfig.from_pretrained(base or path, **options | ({"revision": None} if base else {}))
+    try:
+        return AutoConfig.from_pretrained(base or path, **options | ({"revision": None} if base else {}))
+    except (OSError, ValueError):
+        load_tokenizer(path, **options)  # says plainly when there is no such model
+        raise
 
 
 def settle_template(given: dict[str, Any], source: str) -> None:
