@@ -2,9 +2,13 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+# Control characters but the newline and the tab, and those that reorder the text around them.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class _Stderr(logging.Handler):
@@ -28,3 +32,8 @@ def warnings_only() -> Iterator[None]:
         yield
     finally:
         logger.setLevel(level)
+
+
+def printable(text: str) -> str:
+    """`text` with all that a terminal would act on spelled out, as in `\\x1b`. Pieces of a text give the same."""
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)

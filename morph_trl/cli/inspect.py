@@ -1,7 +1,6 @@
 """`morph-trl inspect`: what would be trained, and what is wrong with the data. It loads no weights."""
 
 import argparse
-import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -12,13 +11,13 @@ from rich.text import Text
 
 from morph_trl.cli.output import emit
 from morph_trl.errors import MorphError
+from morph_trl.log import printable
 from morph_trl.pipeline.recipes import read_columns
 
 # On screen only. The JSON holds every example in full, and more problems.
 PROBLEMS_OF_A_KIND = 5
 PART_LENGTH = 700
 BAR_WIDTH = 40
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def main(argv: list[str]) -> int:
@@ -120,7 +119,7 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
 
 def _text(value: str, style: str = "") -> Text:
     """`value` with its control characters spelled out, so that data cannot drive the terminal."""
-    return Text(_CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", value), style)
+    return Text(printable(value), style)
 
 
 def _show(report: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from morph_trl.data.templates import encode_prompt, stop_token_ids, template_nam
 from morph_trl.errors import MorphError
 from morph_trl.evaluation.completions import Decoding, with_template
 from morph_trl.evaluation.documents import ask_about, chat_document
-from morph_trl.log import logger
+from morph_trl.log import logger, printable
 from morph_trl.modeling.components import mark
 from morph_trl.modeling.components.media import check_attached, encode_files, shown_prompt
 from morph_trl.modeling.hardware import explained_memory
@@ -23,14 +23,6 @@ from morph_trl.modeling.saved import saved_components
 from morph_trl.tools.calls import CallFormat
 from morph_trl.tools.exchange import Exchange, tools_for_chat
 from morph_trl.tools.toolbox import Toolbox
-
-# Control characters but the newline and the tab, and those that reorder the text around them.
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def printable(text: str) -> str:
-    """`text` with all that a terminal would act on spelled out, as in `\\x1b`. Pieces of a text give the same."""
-    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 class Conversation:

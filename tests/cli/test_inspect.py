@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from morph_trl.cli.inspect import _text
 from morph_trl.cli.main import main
 
 END = "<|im_end|>"
@@ -109,3 +110,7 @@ def test_the_screen_colours_spans_and_shows_data_as_text(inspect, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.delenv("NO_COLOR", raising=False)
     assert f"\x1b[32m⟦42{END}⟧\x1b[0m" in inspect(rows, as_json=False)[1]
+
+
+def test_characters_that_reorder_the_screen_are_spelled_out():
+    assert _text("a\u202eb\x1b").plain == "a\\u202eb\\x1b"
