@@ -37,3 +37,8 @@ class Holdout:
 
 def _hashes(rows: Iterable[Row], seed: int, attached: bool) -> np.ndarray:
     return np.fromiter((digest((seed, question_digest(row, "text", attached))) for row in rows), np.int64)
+
+
+def sample_places(places: np.ndarray | int, count: int, seed: int) -> np.ndarray:
+    """A seeded `count` of `places`, or of that many rows, in their order."""
+    return np.sort(np.random.default_rng(seed).choice(places, count, replace=False))

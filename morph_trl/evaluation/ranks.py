@@ -17,7 +17,8 @@ from morph_trl.errors import MorphError
 from morph_trl.evaluation.measures import Row
 from morph_trl.log import logger
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _ALONE = (0, 1)
 _place: ContextVar[tuple[int, int]] = ContextVar("place", default=_ALONE)  # this process's rank, and their number
 

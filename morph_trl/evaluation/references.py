@@ -10,6 +10,7 @@ from typing import Any
 
 from sacrebleu.metrics import CHRF
 
+from morph_trl.data.attachments import ATTACHMENTS
 from morph_trl.data.chat import as_messages
 from morph_trl.data.examples import Encoder, Settings, digest
 from morph_trl.data.masks import IGNORE
@@ -141,9 +142,7 @@ class References(Task):
         ids: dict[int, int] = {}
         return [
             {
-                "prompt_id": ids.setdefault(
-                    digest([row["prompt"], *map(row.get, ("document", "images", "videos"))]), len(ids)
-                ),
+                "prompt_id": ids.setdefault(digest([row["prompt"], *map(row.get, ATTACHMENTS)]), len(ids)),
                 "solved": row["solved"],
                 VERIFIER: score,
             }
@@ -187,7 +186,7 @@ def _verdict(row: Row) -> bool | None:
 def _beside(row: Row) -> Row:
     """What a prompt needs besides its text."""
     short = ("answer",) if row.get("document") else ()  # which is looked for in the document's parts
-    names = ("tools", "skill_token", "document", "images", "videos", *short)
+    names = ("tools", "skill_token", *ATTACHMENTS, *short)
     return {name: row[name] for name in names if row.get(name)}
 
 

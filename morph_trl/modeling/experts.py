@@ -18,6 +18,7 @@ from transformers.utils import cached_file
 
 from morph_trl.errors import MorphError
 from morph_trl.log import logger
+from morph_trl.modeling.layouts import causal_lm
 from morph_trl.modeling.record import read_record, write_record
 
 MASKS = "expert_masks.json"
@@ -80,7 +81,7 @@ class ExpertLayer:
 
 def expert_layers(model: Any, adapter: str | None = None) -> list[ExpertLayer]:
     """The routed experts of the adapter (by default the active one) if it has any, or else the model's own."""
-    lm = _causal_lm(model)
+    lm = causal_lm(model)
     adapter = adapter or (model.active_adapter if lm is not model else None)
     known = lm.config.model_type in COUNT_FIELDS
     own: list[tuple] = []
@@ -103,7 +104,7 @@ def set_masks(model: Any, kept: Sequence[Sequence[int]]) -> None:
     Under an adapter the masks are that adapter's: they are off when it is, so a reference keeps the masks it had.
     """
     _fix_reference(model)
-    lm, layers = _causal_lm(model), expert_layers(model)
+    lm, layers = causal_lm(model), expert_layers(model)
     _set(model, layers, kept, None if lm is model else model.active_adapter)
     for saved in {lm, model}:
         if not isinstance(saved.save_pretrained, SavingMasks):
@@ -141,7 +142,7 @@ def saved_masks(path: str | PathLike[str], revision: str | None = None) -> Any:
 
 def restore_masks(model: Any, path: str | PathLike[str], revision: str | None = None) -> None:
     """Apply the masks that are saved at `path`, if there are any."""
-    routed = _causal_lm(model).config.model_type in COUNT_FIELDS
+    routed = causal_lm(model).config.model_type in COUNT_FIELDS
     routed = routed or any(isinstance(module, AdapterExperts) for module in model.modules())
     if not routed or (record := saved_masks(path, revision)) is None:
         return
@@ -163,7 +164,7 @@ def _is_choice(row: Any, count: int, top_k: int) -> bool:
 
 
 def _set(model: Any, layers: list[ExpertLayer], kept: Sequence[Sequence[int]], adapter: str | None) -> None:
-    lm = _causal_lm(model)
+    lm = causal_lm(model)
     witness = next((module for module in lm.modules() if isinstance(module, BaseTunerLayer)), None)
     for layer, experts in zip(layers, kept, strict=True):
         if not hasattr(layer.router, "expert_mask"):
@@ -218,10 +219,6 @@ class SavingMasks:
             if layers and len(layers[0].kept) < layers[0].count:
                 write_record(folder, {"experts": layers[0].count, "kept": [layer.kept for layer in layers]}, MASKS)
         return type(self.model).save_pretrained(self.model, save_directory, *args, **kwargs)
-
-
-def _causal_lm(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def _unwrapped(module: Any) -> Any:

@@ -28,6 +28,14 @@ def kept_count(experts: int, top_k: int, keep: float) -> int:
     return int(keep * experts + 0.5)
 
 
+def check_experts(config: Any, components: dict[str, Any], keep: float | None) -> None:
+    """Refuse a model with no experts, and too low a `keep`. Those of a `moe_block` go before the base's own."""
+    if "moe_block" not in components:
+        check_prunable(config, keep)
+    elif keep is not None:
+        kept_count(components["moe_block"].experts, components["moe_block"].top_k, keep)
+
+
 def check_prunable(config: Any, keep: float | None) -> None:
     """From a Transformers config alone: refuse a model without experts, and a `keep` below its top-k."""
     if config.model_type not in COUNT_FIELDS or not getattr(config, COUNT_FIELDS[config.model_type]):

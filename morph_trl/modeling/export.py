@@ -197,7 +197,7 @@ def write_model(
         record = {
             "method": method,
             "started_from": saved.path,
-            "base_model": loading.base_of(saved.path) or _absolute(saved.path),
+            "base_model": loading.base_of(saved.path) or loading.absolute_name(saved.path),
             "base_revision": loading.base_revision(saved.path),
             "four_bit": loading.four_bit_record(quantization) if adapted else None,
             "template": loading.saved_template(saved.path),
@@ -248,7 +248,3 @@ def drafted(folder: Path) -> Iterator[Path]:
             file.replace(folder / file.name)
     finally:
         shutil.rmtree(draft)
-
-
-def _absolute(path: str) -> str:
-    return str(Path(path).resolve()) if Path(path).is_dir() else path

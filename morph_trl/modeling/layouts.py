@@ -57,6 +57,11 @@ class Layout(Protocol):
         """
 
 
+def causal_lm(model: Any) -> Any:
+    """The Transformers model inside a PEFT model."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def attend_some(
     query: Tensor,
     key: Tensor,

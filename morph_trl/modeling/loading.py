@@ -219,6 +219,11 @@ def saved_record(path: Source) -> dict[str, Any]:
     return read_record(file) if file else {}
 
 
+def absolute_name(path: str) -> str:
+    """A name that leads to the model from any directory: a folder's whole path, or else the Hub id."""
+    return str(Path(path).resolve()) if Path(path).is_dir() else path
+
+
 def find_file(path: Source, name: str, revision: str | None = None) -> Path | None:
     if Path(path).is_dir():
         return Path(path, name) if Path(path, name).is_file() else None

@@ -4,8 +4,7 @@ import json
 from copy import deepcopy
 from typing import Any
 
-import numpy as np
-
+from morph_trl.data.holdout import sample_places
 from morph_trl.data.inspection import method_for
 from morph_trl.data.kinds import kind_of
 from morph_trl.data.prepare import Settings, prepare
@@ -51,7 +50,7 @@ def read_sample(
         raise unknown("column", by, dataset.column_names)
     total = len(dataset)
     if limit < total:  # not the first rows: files are often sorted by the very column that is asked about
-        dataset = dataset.select(np.sort(np.random.default_rng(seed).choice(total, limit, replace=False)))
+        dataset = dataset.select(sample_places(total, limit, seed))
     values = [_as_label(value) for value in dataset[by]] if by is not None else None
     if values and len(set(values)) > MAX_VALUES:
         raise MorphError(f"The column {by!r} has over {MAX_VALUES:,} different values. Group by one that has a few.")

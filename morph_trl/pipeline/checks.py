@@ -17,7 +17,7 @@ from morph_trl.evaluation.verifier import check_judge, no_verifier
 from morph_trl.experts.routing import check_criterion
 from morph_trl.modeling.components.dataset import skills_in, trainable_components
 from morph_trl.modeling.experts import COUNT_FIELDS
-from morph_trl.modeling.experts_slicing import check_keep, kept_count
+from morph_trl.modeling.experts_slicing import check_experts, check_keep, kept_count
 from morph_trl.modeling.export import check_dtype
 from morph_trl.modeling.loading import adapter_base, load_tokenizer, saved_loop
 from morph_trl.modeling.saved import check_skills, saved_components
@@ -25,14 +25,7 @@ from morph_trl.pipeline.calibration import check_sampling
 from morph_trl.pipeline.inputs import check_options, gather_inputs
 from morph_trl.pipeline.latent import makes_latent
 from morph_trl.pipeline.options import TRAINERS, Stage
-from morph_trl.pipeline.policy import (
-    base_config,
-    check_adapter,
-    check_balance,
-    check_experts,
-    check_policy,
-    check_pruning,
-)
+from morph_trl.pipeline.policy import base_config, check_model
 from morph_trl.pipeline.rewards import judge_of
 from morph_trl.pipeline.spec import ROUTING, START, Pipeline, Step
 from morph_trl.pipeline.start import starting_model
@@ -90,10 +83,7 @@ def _check_training(step: Step, model: Expected | None, mined: str | None, folde
     with starting_model(stage):
         model = model or replace(Expected.of(stage.model.model_name_or_path, {}), path=None)
         model = replace(model, tokenizer=copy.deepcopy(model.tokenizer))  # the stage may change its template
-        check_policy(stage, model.adapted, model.latent)
-        check_adapter(stage, model.config, model.adapted, model.components)
-        check_balance(stage, model.config)
-        check_pruning(stage, model.config, model.components)
+        check_model(stage, model.config, model.adapted, model.components, model.latent)
         if mined is None:
             components = gather_inputs(stage, model.tokenizer, model.components).components
         elif FORMATS[mined] != TRAINERS[step.kind].method or stage.data.dataset_name or stage.data.pretrain:

@@ -13,7 +13,7 @@ from morph_trl.experts.heatmap import MAX_LABELS, heatmap
 from morph_trl.experts.routing import check_criterion
 from morph_trl.log import logger
 from morph_trl.modeling.experts import set_masks
-from morph_trl.modeling.experts_slicing import check_keep, check_prunable, kept_count, required_layers
+from morph_trl.modeling.experts_slicing import check_experts, check_keep, kept_count, required_layers
 from morph_trl.modeling.export import Saved, check_folder, load_merged, write_model
 from morph_trl.pipeline.calibration import read_sample
 from morph_trl.tasks.base import Task
@@ -42,8 +42,7 @@ def survey(
     for name in (STATISTICS, PICTURE):
         check_output(folder / name, [data])
     saved = Saved.at(source, dtype, trust_remote_code)
-    if "moe_block" not in saved.components:
-        check_prunable(saved.config, None)
+    check_experts(saved.config, saved.components, None)
     sample, counts = read_sample(
         saved, task, data, limit=limit, max_length=max_length, seed=seed, by=by, reading=reading
     )
@@ -89,10 +88,8 @@ def prune(
     check_criterion(criterion)
     check_folder(folder)
     saved = Saved.at(source, dtype, trust_remote_code)
-    if in_adapter := saved.components.get("moe_block"):
-        kept_count(in_adapter.experts, in_adapter.top_k, keep)
-    else:
-        check_prunable(saved.config, keep)
+    check_experts(saved.config, saved.components, keep)
+    if not (in_adapter := "moe_block" in saved.components):
         saved.check_mergeable()
     sample, counts = read_sample(saved, task, data, limit=limit, max_length=max_length, seed=seed, reading=reading)
     model, merging = (saved.load(), {}) if in_adapter else load_merged(saved)

@@ -13,7 +13,7 @@ from datasets import Dataset
 
 from morph_trl.data.attached_files import with_documents_checked, with_files_checked
 from morph_trl.data.chat import set_default_system
-from morph_trl.data.holdout import Holdout
+from morph_trl.data.holdout import Holdout, sample_places
 from morph_trl.data.prepare import prepare
 from morph_trl.data.read import accepted, read_dataset, read_source
 from morph_trl.data.templates import add_tokens, apply_template, first_rows, is_named, template_name, wraps
@@ -243,7 +243,7 @@ def _select(stage: Stage, rows: Any, notes: list[str]) -> tuple[Inputs, np.ndarr
         limit, reason = _pairs_reached(args, len(places)), "all that `max_steps` reaches, to score no reference in vain"
     if limit < len(places):
         notes.append(f"a sample of {limit:,} of {len(places):,} rows: {reason}")
-        places = np.sort(np.random.default_rng(args.seed).choice(places, limit, replace=False))
+        places = sample_places(places, limit, args.seed)
     if len(places) == len(rows):
         return Inputs(rows, held_out), None
     return Inputs(rows.select(places), held_out, holdout), places

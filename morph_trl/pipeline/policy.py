@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,8 +13,15 @@ from morph_trl.errors import MorphError
 from morph_trl.experts.callback import ExpertPruningCallback
 from morph_trl.log import logger
 from morph_trl.modeling.components import MorphConfig
-from morph_trl.modeling.experts_slicing import check_prunable, kept_count
-from morph_trl.modeling.loading import adapter_base, base_revision, four_bit, load_weights, saved_quantization
+from morph_trl.modeling.experts_slicing import check_experts
+from morph_trl.modeling.loading import (
+    absolute_name,
+    adapter_base,
+    base_revision,
+    four_bit,
+    load_weights,
+    saved_quantization,
+)
 from morph_trl.pipeline.components import check_inherited, fitting_components
 from morph_trl.pipeline.latent import check_latent_model, check_latent_start
 from morph_trl.pipeline.options import Stage
@@ -33,6 +39,16 @@ _ADAPTER_KEYS = {
     "use_rslora": "use_rslora",
     "use_dora": "use_dora",
 }
+
+
+def check_model(
+    stage: Stage, config: Any, from_adapter: bool, inherited: dict[str, Any], latent: bool | None = None
+) -> ExpertPruningCallback | None:
+    """Every check of a stage against its starting model. Returns the pruning callback, if it asks for one."""
+    check_policy(stage, from_adapter, latent)
+    check_adapter(stage, config, from_adapter, inherited)
+    check_balance(stage, config)
+    return check_pruning(stage, config, inherited)
 
 
 def check_policy(stage: Stage, from_adapter: bool, latent: bool | None = None) -> None:
@@ -87,14 +103,6 @@ def _targets_parameters(stage: Stage, config: Any) -> bool:
     return bool(stage.model.lora_target_parameters) or (fused and everything)
 
 
-def check_experts(config: Any, components: dict[str, Any], keep: float | None) -> None:
-    """Refuse a model with no experts, and too low a `keep`. Those of a `moe_block` go before the base's own."""
-    if "moe_block" not in components:
-        check_prunable(config, keep)
-    elif keep is not None:
-        kept_count(components["moe_block"].experts, components["moe_block"].top_k, keep)
-
-
 def check_balance(stage: Stage, config: Any) -> None:
     if stage.args.router_aux_loss_coef and not hasattr(config.get_text_config(), "output_router_logits"):
         raise MorphError(f"A {config.model_type} model has no experts to balance. Remove `router_aux_loss_coef`.")
@@ -114,7 +122,7 @@ def load_policy(stage: Stage, tokenizer: Any, components: dict[str, Any]) -> tup
     model, args = stage.model, stage.args
     source = model.model_name_or_path
     # An adapter stores its base's name, which should still lead there from another directory.
-    source = str(Path(source).resolve()) if Path(source).is_dir() else source
+    source = absolute_name(source)
     from_adapter = adapter_base(source, model.model_revision) is not None
     adapted = from_adapter or model.use_peft
     if "learning_rate" not in stage.given:

@@ -10,10 +10,8 @@ from morph_trl.evaluation.verifier import verifier_reward
 from morph_trl.log import logger
 from morph_trl.pipeline.options import Stage
 from morph_trl.rewards import answer_reward
-from morph_trl.rewards.registry import get_reward
+from morph_trl.rewards.registry import SUPPLIED, get_reward
 from morph_trl.tasks import Task
-
-_SUPPLIED = {"prompts", "completions", "completion_ids", "finished", "trainer_state", "log_extra", "log_metric"}
 
 
 def check_rewards(stage: Stage, row: dict[str, Any]) -> list[str]:
@@ -29,7 +27,7 @@ def check_rewards(stage: Stage, row: dict[str, Any]) -> list[str]:
     for name in (name for name in names if name != "verifier"):
         reward = _reward(stage, name)
         try:
-            inspect.signature(reward).bind(**dict.fromkeys(_SUPPLIED | row.keys() - {"prompt", "completion"}))
+            inspect.signature(reward).bind(**dict.fromkeys(SUPPLIED | row.keys() - {"prompt", "completion"}))
         except TypeError as error:
             raise MorphError(
                 f"The reward {name!r} cannot be called on this data: {error}. It gets the columns "

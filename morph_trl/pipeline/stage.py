@@ -36,14 +36,7 @@ from morph_trl.pipeline.inputs import Inputs, gather_inputs
 from morph_trl.pipeline.muon import Muon
 from morph_trl.pipeline.options import TRAINERS, Stage
 from morph_trl.pipeline.origin import DATA, asked_settings, digests_of, resolved_settings
-from morph_trl.pipeline.policy import (
-    base_config,
-    check_adapter,
-    check_balance,
-    check_policy,
-    check_pruning,
-    load_policy,
-)
+from morph_trl.pipeline.policy import base_config, check_model, load_policy
 from morph_trl.pipeline.progress import Progress
 from morph_trl.pipeline.publishing import measured_in_training, open_repository, publish_stage
 from morph_trl.pipeline.report import StageRecord, write_report
@@ -105,11 +98,7 @@ def _checked_inputs(stage: Stage, mined: str | None) -> tuple[Inputs, Any, Any]:
     revision = stage.model.model_revision
     tokenizer = load_tokenizer(source, trust_remote_code=args.trust_remote_code, revision=revision)
     config, inherited = base_config(source, revision, args.trust_remote_code), saved_components(source, revision)
-    from_adapter = adapter_base(source, revision) is not None
-    check_policy(stage, from_adapter)
-    check_adapter(stage, config, from_adapter, inherited)
-    check_balance(stage, config)
-    pruning = check_pruning(stage, config, inherited)
+    pruning = check_model(stage, config, adapter_base(source, revision) is not None, inherited)
     inputs = gather_inputs(stage, tokenizer, inherited, mined)
     if judge := judge_of(stage):
         check_judge(judge[0], args.trust_remote_code, judge[1])

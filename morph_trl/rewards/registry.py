@@ -9,6 +9,9 @@ from typing import Any
 from morph_trl import rewards
 from morph_trl.errors import MorphError, unknown
 
+# What a trainer passes to every reward, beside the rows' columns.
+SUPPLIED = {"prompts", "completions", "completion_ids", "finished", "trainer_state", "log_extra", "log_metric"}
+
 
 def get_reward(name: str) -> Callable[..., list[float | None]]:
     """The reward function called `name`, or the callable that `module:name` names."""

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
+from morph_trl.data.holdout import sample_places
 from morph_trl.errors import MorphError
 from morph_trl.evaluation.references import References
 from morph_trl.evaluation.results import Evaluation, compare
@@ -24,7 +23,7 @@ class LossCheck:
     def of(cls, saved: Saved, rows: Any, source: str, limit: int) -> "LossCheck":
         """On a seeded sample of `rows`."""
         if limit < len(rows):
-            rows = rows.select(np.sort(np.random.default_rng(0).choice(len(rows), limit, replace=False)))
+            rows = rows.select(sample_places(len(rows), limit, 0))
         references = References(rows, saved.tokenizer, "none" if saved_template(saved.path) == "none" else "auto")
         check_skills(saved.components, references.examples)
         return cls(references, references.prompted(saved.tokenizer), source)

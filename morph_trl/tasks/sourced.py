@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from morph_trl.data.attachments import ATTACHMENTS
 from morph_trl.errors import MorphError
 from morph_trl.log import logger
+from morph_trl.rewards.registry import SUPPLIED
 from morph_trl.tasks.base import Row, Task, check_count, check_split
 
 if TYPE_CHECKING:
@@ -19,8 +20,7 @@ if TYPE_CHECKING:
 # A source's columns that a task makes its own rows from.
 _USED = {"prompt", "completion", "chosen", "rejected", "messages", "text", "label", "tools"}
 # Trainers act on these names, or pass them to rewards themselves, so a source's column becomes `source_<name>`.
-_TAKEN = {"prompts", "completions", "completion_ids", "finished", "trainer_state", "log_extra", "log_metric"}
-_TAKEN |= {"input_ids", "labels", "image", "environment", "chat_template_kwargs"}
+_TAKEN = SUPPLIED | {"input_ids", "labels", "image", "environment", "chat_template_kwargs"}
 
 
 class Skip(Exception):

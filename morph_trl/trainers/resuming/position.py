@@ -28,6 +28,8 @@ class Position:
     """A base of `WholeCheckpoints`."""
 
     _sampler: Any = None
+    _buffered_inputs: Any  # these two are GRPO's
+    _regrouping: Any
     _epoch = _batches = 0  # the epoch under way, and its micro-batches so far
     _carried: dict[str, Any] = {}  # what the checkpoint that is being resumed has for this rank
 
