@@ -2,7 +2,7 @@
 # Teaches the model to hand four-digit products to the calculator. Then: morph-trl chat output/tools-sft
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 task: multiplication
-task_options: {train_size: 320}
+task_options: {train_size: 800}
 output_dir: output/tools-sft
 use_peft: true
 lora_dropout: 0.0
