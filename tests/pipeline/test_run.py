@@ -10,6 +10,7 @@ import yaml
 from morph_trl.cli.main import main
 from morph_trl.pipeline import run as running
 from morph_trl.pipeline.recipes import bundled_recipes
+from tests import manuals, media
 from tests.tiny import tiny_tokenizer
 
 # A random model earns a reward here that differs between its samples, so there is something to mine and to learn.
@@ -155,6 +156,29 @@ def test_other_mistakes(tiny_dir, capsys):
     assert main(["run", "arithmetics"]) == 1 and "Did you mean 'arithmetic'?" in capsys.readouterr().err
 
 
+def small_inputs(name):
+    """Flags for the recipes that make their own rows, or need an encoder or rows of a shape of their own."""
+    task = name.partition("/")[0]
+    if task == "documents":
+        rows = [{"document": manuals.fact(n), "question": "What?", "answer": str(n)} for n in range(4)]
+        options = {"document_module": {"encoder": manuals.save_encoder(Path("encoder"))}}
+    elif name == "tools/calls":
+        turns = [("human", "Time?"), ("function_call", '{"name": "clock", "arguments": {}}')]
+        turns = [{"from": speaker, "value": text} for speaker, text in turns]
+        rows = [{"system": f"No. {n}", "conversations": turns, "tools": [{"name": "clock"}]} for n in range(12)]
+        Path("questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return ["--dataset_name", "questions.jsonl", "--task_options", "{test_size: 2}"]
+    elif task in ("digits", "motion", "tools"):
+        sizes = ["--task_options", "{train_size: 12, test_size: 4}", "--per_device_train_batch_size", "2"]
+        part = {"digits": "multimodal_fusion", "motion": "video_module"}.get(task)
+        options = part and {part: {"encoder": media.save_encoder(Path("encoder")), "size": 16}}
+        return sizes + (["--components", json.dumps(options)] if part else [])
+    else:
+        return [] if task == "arithmetic" else None
+    Path("questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return ["--dataset_name", "questions.jsonl", "--components", json.dumps(options)]
+
+
 @pytest.mark.parametrize("name", bundled_recipes())
 def test_every_bundled_recipe_runs_two_steps(name, tiny_dir, monkeypatch):
     path, task = bundled_recipes()[name], name.partition("/")[0]
@@ -171,19 +195,18 @@ def test_every_bundled_recipe_runs_two_steps(name, tiny_dir, monkeypatch):
         nouns = ["garden", "river", "castle", "rabbit", "window", "basket", "forest", "kitten", "bridge", "candle"]
         stories = [{"text": f"The {a} met the {b} by the {c}."} for a in nouns for b in nouns for c in nouns[:5]]
         Path("questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in stories))
-    stages = yaml.safe_load(path.read_text()).get("stages")
+    stages, own = yaml.safe_load(path.read_text()).get("stages"), small_inputs(name)
     if stages is None:
         Path("pairs.tsv").write_text("".join(f"{n} + 1?\t{n + 1}\t{n}\n" for n in range(8)))
-        data = (
-            [] if task == "arithmetic" else ["--dataset_name", "pairs.tsv" if path.stem == "dpo" else "questions.jsonl"]
-        )
+        data = ["--dataset_name", "pairs.tsv" if path.stem == "dpo" else "questions.jsonl"] if own is None else own
+        command = "sft" if name == "tools/calls" else path.stem.partition("_")[0]
         short = ["--max_completion_length", "4"] if path.stem == "grpo" else []
-        assert main([path.stem.partition("_")[0], "--config", str(path), *flags, *data, *short]) == 0
+        assert main([command, "--config", str(path), *flags, *data, *short]) == 0
         states = ["out/trainer_state.json"]
     else:
         kinds = [stage if isinstance(stage, str) else next(iter(stage)) for stage in stages]
         flags += ["--limit", "4", "--max_new_tokens", "4", *["--max_completion_length", "4"] * ("grpo" in kinds)]
-        flags += [] if task == "arithmetic" else ["--data", "questions.jsonl"]
+        flags += ["--data", "questions.jsonl"] if own is None else own
         if "mine" in kinds:  # a random model solves nothing, so grade it by luck while it is mined
             mine = running.mine
 
