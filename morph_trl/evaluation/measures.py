@@ -138,9 +138,11 @@ def _auc(rows: list[Row]) -> Measure:
     won = np.where(right, above(scores[~right]), 1 - above(scores[right]))
     auc = float(won[right].mean())
     terms = np.stack([(won - auc) * right, right, (won - auc) * ~right, ~right], axis=1)
-    return Measure(
-        _by_prompt(rows, list(terms)), 1.0, lambda sums: auc + sums[0] / max(sums[1], 1) + sums[2] / max(sums[3], 1)
-    )
+    return Measure(_by_prompt(rows, list(terms)), 1.0, partial(_moved_auc, auc))
+
+
+def _moved_auc(auc: float, sums: np.ndarray) -> float:
+    return auc + sums[0] / max(sums[1], 1) + sums[2] / max(sums[3], 1)
 
 
 def _majority(group: list[Row]) -> float:
