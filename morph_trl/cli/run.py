@@ -6,12 +6,13 @@ from typing import Any
 import yaml
 
 from morph_trl.cli.output import emit
-from morph_trl.cli.tables import print_table
+from morph_trl.cli.tables import print_table, settle_sources
 from morph_trl.errors import MorphError
 from morph_trl.evaluation.results import with_interval
 from morph_trl.pipeline.recipes import read_mapping
 
 _TEXT = ("model_name_or_path", "output_dir", "task_options", "dataset_name", "tokenizer")
+_SOURCES = ("data", "test_data")
 _METRICS_A_TABLE = 2  # with their intervals, what fits in 80 columns
 
 
@@ -23,7 +24,9 @@ def main(argv: list[str]) -> None:
         "--model_name_or_path M, --output_dir D, --max_steps 10, --limit 50.",
         allow_abbrev=False,
     )
-    parser.add_argument("recipe", metavar="RECIPE", nargs="?", help="a YAML file, or a bundled one such as arithmetic")
+    recipe = parser.add_argument(
+        "recipe", metavar="RECIPE", nargs="?", help="a YAML file, or a bundled one such as arithmetic"
+    )
     parser.add_argument(
         "--data", nargs="+", action="extend", help="the task's training source: a file, a folder or a Hub id"
     )
@@ -32,12 +35,11 @@ def main(argv: list[str]) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args, rest = parser.parse_known_args(argv)
-    if args.recipe is None:  # in `--data FILE RECIPE`, the flag has taken the recipe too
-        names = next((names for names in (args.data, args.test_data) if names and len(names) > 1), None)
-        args.recipe = names.pop() if names else parser.error("RECIPE is required")
+    settle_sources(args, [recipe], *_SOURCES)
+    if args.recipe is None:
+        parser.error("RECIPE is required")
     overrides = _overrides(rest)
-    sources = {name: s[0] if len(s) == 1 else s for name in ("data", "test_data") if (s := getattr(args, name))}
-    if sources:
+    if sources := {name: getattr(args, name) for name in _SOURCES if getattr(args, name) is not None}:
         overrides["task_options"] = read_mapping("task_options", overrides.get("task_options")) | sources
 
     from morph_trl.pipeline.run import run_pipeline

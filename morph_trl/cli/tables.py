@@ -53,15 +53,21 @@ def parse_with_data(
     parser.add_argument("--data", nargs="+", action="extend", help=f"{data_help}; translation takes several")
     models[0].required = False
     args = parser.parse_args(argv)
-    if getattr(args, models[0].dest) is None:  # in `--data FILE MODEL`, the flag has taken the model too
-        if not 1 < len(args.data or ()) <= 1 + len(models):
-            parser.error("MODEL is required. Put it before --data.")
-        for action, name in zip(models, args.data[1:], strict=False):
-            setattr(args, action.dest, name)
-        args.data = args.data[:1]
-    if args.data and len(args.data) == 1:
-        args.data = args.data[0]
+    if getattr(args, models[0].dest) is None and not 1 < len(args.data or ()) <= 1 + len(models):
+        parser.error("MODEL is required. Put it before --data.")
+    settle_sources(args, models, "data")
     return args
+
+
+def settle_sources(args: argparse.Namespace, positionals: list[argparse.Action], *flags: str) -> None:
+    """In `--data FILE MODEL` the flag has taken the model too: give that back. Then make a single source a string."""
+    if getattr(args, positionals[0].dest) is None:
+        names: list[str] = next((names for flag in flags if len(names := getattr(args, flag) or []) > 1), [])
+        for action in reversed(positionals[: max(len(names) - 1, 0)]):
+            setattr(args, action.dest, names.pop())
+    for flag in flags:
+        if len(names := getattr(args, flag) or []) == 1:
+            setattr(args, flag, names[0])
 
 
 def task_options(text: str | None, **flags: Any) -> dict[str, Any]:
