@@ -39,11 +39,15 @@ _LACKS = {
 def trainable_components(
     dataset: Any, method: str = "sft", components: Any = None, settings: Settings | None = None
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """Of `components` (by default all), the configs of those that `dataset` can train, and why not for the others.
+    """Of `components`, the configs of those that `dataset` can train, and why not for the others.
 
+    By default they are the ten for text, and those whose column the dataset has.
     A `skill_module` that names no skills gets the dataset's. Of a stream, the first rows are looked at.
     """
-    configs = component_configs(list(COMPONENTS) if components is None else components)
+    if components is None:
+        columns = {name: own.config_class.learns_from for name, own in COMPONENTS.items()}
+        components = [name for name, c in columns.items() if c not in ATTACHMENTS or has_column(dataset, c)]
+    configs = component_configs(components)
     has: dict[str, Callable[[], Any]] = {
         "skills": lambda: skills_in(dataset),
         "verdicts": lambda: method == "sft" and _has_both_verdicts(dataset),
