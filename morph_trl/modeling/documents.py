@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from morph_trl.data.attachments import DOCUMENT
-from morph_trl.data.chat import Message
+from morph_trl.data.chat import Message, defused
 from morph_trl.data.documents import PAGE_BREAK, read_document
 from morph_trl.data.examples import Row
 from morph_trl.data.problems import BrokenRow
@@ -163,11 +163,8 @@ def passages_of(tokenizer: Any, document: Document, indices: Sequence[int]) -> s
             gap = document.text[document.spans[index - 1][1] : start] if indices[place - 1] == index - 1 else "\n\n"
             pieces.append(gap if gap in ("", " ", "\n") else " " if not gap.strip(" \t") else "\n\n")
         pieces.append(document.text[start:stop])
-    text = "".join(pieces).replace(PAGE_BREAK, "\n")
     # A document is somebody else's text, and must not end a turn or open one.
-    for token in tokenizer.added_tokens_decoder.values() if text else ():
-        if token.special and token.content in text:
-            text = text.replace(token.content, f"{token.content[0]} {token.content[1:]}")
+    text = defused(tokenizer, "".join(pieces).replace(PAGE_BREAK, "\n"))
     return text.replace("<image>", "< image>").replace("<video>", "< video>")  # nor stand for a row's file
 
 

@@ -52,7 +52,7 @@ def fit_projection(lessons: Sequence[Lesson], start: Tensor, seed: int) -> tuple
     held = _held_out(lessons, seed)
     if len(lessons) < FEWEST or min(held.sum(), (~held).sum()) < FEWEST // 5:
         return start, f"is not fitted: that takes at least {FEWEST} such questions, about many parts"
-    fitting, judging = (_Batch([lessons[index] for index in np.flatnonzero(side)]) for side in (~held, held))
+    fitting, judging = (_Batch([lessons[index] for index in np.flatnonzero(side).tolist()]) for side in (~held, held))
     before = judging.losses(start)
     trials = {penalty: judging.losses(fitting.fit(start, penalty)) for penalty in _PENALTIES}
     penalty = min(trials, key=lambda penalty: float(trials[penalty].mean()))

@@ -13,6 +13,7 @@ from datasets import Dataset
 from morph_trl.data.accounts import STREAM_SAMPLE
 from morph_trl.data.attachments import DOCUMENT
 from morph_trl.data.examples import Row, digest
+from morph_trl.data.holdout import sample_places
 from morph_trl.data.questions import ASKING, as_words, questions_of
 from morph_trl.data.templates import first_rows
 from morph_trl.errors import MorphError
@@ -83,7 +84,7 @@ def _sample(dataset: Any, seed: int) -> list[Row]:
     places = np.flatnonzero([bool(document) for document in dataset[DOCUMENT]])
     if len(places) > MOST_ROWS:
         logger.info(f"{NAME}: fitting on a sample of {MOST_ROWS:,} of the {len(places):,} rows with a document.")
-        places = np.sort(np.random.default_rng(seed).choice(places, MOST_ROWS, replace=False))
+        places = sample_places(places, MOST_ROWS, seed)
     chosen = dict(zip(places.tolist(), dataset.select(places), strict=True))
     return [chosen.get(index, {}) for index in range(len(dataset))]
 
