@@ -150,7 +150,7 @@ def _on_references(args: argparse.Namespace, names: list[str]) -> tuple[list[str
     from morph_trl.modeling.components.media import marked_rows
     from morph_trl.modeling.loading import base_of, load_tokenizer, saved_record, saved_template
     from morph_trl.modeling.saved import check_skills, saved_components
-    from morph_trl.trainers.latent_rows import as_answered
+    from morph_trl.trainers.latent.rows import as_answered
 
     reading = {"split": args.split or ("train" if args.held_out else "test"), **reading_options(args)}
     opened = [config.learns_from for name in names for config in saved_components(name).values()]

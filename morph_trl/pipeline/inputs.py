@@ -31,7 +31,7 @@ from morph_trl.trainers.components import check_conflicts
 from morph_trl.trainers.config import data_settings
 from morph_trl.trainers.documents import check_documents
 from morph_trl.trainers.grpo import check_prompt_count
-from morph_trl.trainers.latent_rows import as_answered, as_prompts, check_rows
+from morph_trl.trainers.latent.rows import as_answered, as_prompts, check_rows
 
 _READING = ("dataset_config", "dataset_train_split", "dataset_test_split", "dataset_streaming", "columns", "encoding")
 _TEXT_COLUMNS = ("text", "messages", "prompt", "completion", "chosen")

@@ -5,7 +5,7 @@ from typing import Any
 from morph_trl.modeling.latent.wiring import check_architecture, not_plain
 from morph_trl.modeling.loading import saved_loop
 from morph_trl.pipeline.options import Stage
-from morph_trl.trainers.latent_config import refuse
+from morph_trl.trainers.latent.config import refuse
 
 
 def check_latent_start(stage: Stage, latent: bool | None) -> None:

@@ -13,8 +13,8 @@ from morph_trl import LatentConfig, LatentTrainer, MorphConfig, MorphSFTConfig, 
 from morph_trl.errors import MorphError
 from morph_trl.modeling.latent.wiring import latent_loop
 from morph_trl.modeling.loading import four_bit
-from morph_trl.trainers.latent_rows import LatentRows, Worked, as_answered, chunks
-from morph_trl.trainers.latent_targets import infonce, similarities
+from morph_trl.trainers.latent.rows import LatentRows, Worked, as_answered, chunks
+from morph_trl.trainers.latent.targets import infonce, similarities
 from tests.tiny import tiny_model, tiny_tokenizer
 
 SUMS = [(1, 2, 3), (2, 1, 3), (40, 5, 6), (7, 80, 900), (3, 3, 3), (10, 2, 5)]

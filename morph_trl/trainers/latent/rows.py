@@ -14,7 +14,7 @@ from morph_trl.errors import MorphError
 from morph_trl.modeling.components.marks import last_answer
 from morph_trl.rewards.extraction import gold_answer
 from morph_trl.trainers.config import data_settings
-from morph_trl.trainers.latent_config import refuse
+from morph_trl.trainers.latent.config import refuse
 
 PAD = "<pad>"
 _CLOSING = re.compile(r"####|(?i:the (final )?answer is)")

@@ -18,13 +18,11 @@ from morph_trl.log import logger
 from morph_trl.modeling.latent.loop import LATENT_FILE, LatentLoop
 from morph_trl.modeling.latent.wiring import attach, check_architecture, check_positions, detach
 from morph_trl.modeling.loading import saved_loop
-from morph_trl.trainers.latent_config import LatentConfig, refuse
-from morph_trl.trainers.latent_rows import LatentCollator, LatentRows
-from morph_trl.trainers.latent_targets import Targets, similarities
+from morph_trl.trainers.latent.config import LatentConfig, refuse
+from morph_trl.trainers.latent.rows import LatentCollator, LatentRows
+from morph_trl.trainers.latent.targets import Targets, similarities
 from morph_trl.trainers.opening import is_text_only, loading_options, model_config
 from morph_trl.trainers.sft import MorphSFTTrainer
-
-__all__ = ["LatentConfig", "LatentTrainer"]
 
 
 class LatentTrainer(MorphSFTTrainer):

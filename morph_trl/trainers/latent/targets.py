@@ -20,7 +20,7 @@ from morph_trl.data.masks import encode, opening_ids
 from morph_trl.log import logger
 from morph_trl.modeling.latent.context import Context
 from morph_trl.modeling.loading import inference
-from morph_trl.trainers.latent_rows import PAD
+from morph_trl.trainers.latent.rows import PAD
 
 _TOKENS_A_PASS = 4096
 LONGEST_TARGET = 1024  # tokens
