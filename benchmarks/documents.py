@@ -17,8 +17,8 @@ import torch
 
 from morph_trl import load_model
 from morph_trl.cli.main import main as morph_trl
+from morph_trl.data.attached.questions import as_words, questions_of
 from morph_trl.data.files import read_records
-from morph_trl.data.questions import as_words, questions_of
 from morph_trl.evaluation.completions import Decoding, complete
 from morph_trl.evaluation.documents import answer_f1
 from morph_trl.evaluation.results import Evaluation, compare, with_interval

@@ -144,7 +144,7 @@ def _held_out(rows: Any, name: str) -> Any:
 
 
 def _on_references(args: argparse.Namespace, names: list[str]) -> tuple[list[str], Evaluator]:
-    from morph_trl.data.attached_files import with_files_checked
+    from morph_trl.data.attached.files import with_files_checked
     from morph_trl.data.read import accepted, read_source
     from morph_trl.evaluation.references import References
     from morph_trl.modeling.components.media import marked_rows

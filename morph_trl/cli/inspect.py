@@ -79,7 +79,7 @@ def _boolean(text: str) -> bool:
 
 
 def _run(args: argparse.Namespace) -> dict[str, Any]:
-    from morph_trl.data.attached_files import with_files_checked
+    from morph_trl.data.attached.files import with_files_checked
     from morph_trl.data.inspection import inspect_reading, method_for
     from morph_trl.data.prepare import Settings
     from morph_trl.data.read import read_dataset, read_source

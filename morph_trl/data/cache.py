@@ -26,7 +26,9 @@ from morph_trl.errors import MorphError
 VERSION = 1
 MAX_PROBLEMS = 1000
 _BATCH_ROWS, _BATCH_CHARACTERS = 2000, 1 << 23
-_READERS = "attachments cache files json_rows layout lines media_rows names shapes sources table_rows turns"
+_READERS = (
+    "cache files json_rows layout lines names shapes sources table_rows turns attached/columns attached/media_rows"
+)
 
 Layouts = dict[int, dict[str, Layout]]  # by file, then by family
 
@@ -34,7 +36,7 @@ Layouts = dict[int, dict[str, Layout]]  # by file, then by family
 @cache
 def _code_digest() -> str:
     """A change to the reader must not be answered with what an older one made."""
-    code = (Path(__file__).with_name(f"{name}.py").read_bytes() for name in _READERS.split())
+    code = (Path(__file__).parent.joinpath(f"{name}.py").read_bytes() for name in _READERS.split())
     return hashlib.sha256(b"".join(code)).hexdigest()
 
 

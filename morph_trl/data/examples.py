@@ -8,12 +8,12 @@ from hashlib import blake2b
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
-from morph_trl.data.attached_content import attached_digests
+from morph_trl.data.attached.content import attached_digests
+from morph_trl.data.attached.media_ids import MEDIA
+from morph_trl.data.attached.media_rows import with_paths
+from morph_trl.data.attached.placeholders import unfilled, with_markers
 from morph_trl.data.chat import Ending, Message, as_messages, ending, fit, render
 from morph_trl.data.masks import IGNORE, Marked, is_answer, mark_chat, tokenize
-from morph_trl.data.media_ids import MEDIA
-from morph_trl.data.media_rows import with_paths
-from morph_trl.data.placeholders import unfilled, with_markers
 from morph_trl.data.problems import BrokenRow
 from morph_trl.data.settings import Settings
 from morph_trl.errors import MorphError

@@ -8,9 +8,9 @@ from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from morph_trl.data.attachments import DOCUMENT
+from morph_trl.data.attached.columns import DOCUMENT
+from morph_trl.data.attached.media_ids import decode_with_media
 from morph_trl.data.masks import IGNORE
-from morph_trl.data.media_ids import decode_with_media
 from morph_trl.data.prepare import Settings, Summary, survey
 from morph_trl.data.problems import Problem
 from morph_trl.data.read import Reading

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
+from morph_trl.data.attached.media_ids import encode_with_media
 from morph_trl.data.chat import MARK, Chat, Ending, Message, render
-from morph_trl.data.media_ids import encode_with_media
 from morph_trl.errors import MorphError
 
 if TYPE_CHECKING:

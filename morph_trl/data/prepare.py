@@ -12,8 +12,8 @@ import datasets
 from datasets import Dataset, Features, IterableDataset, List, Value
 
 from morph_trl.data.accounts import NUMBERS, STREAM_SAMPLE, Tally, account, eval_questions
+from morph_trl.data.attached.placeholders import media_state
 from morph_trl.data.examples import Encoder, Row, digest, question_digest
-from morph_trl.data.placeholders import media_state
 from morph_trl.data.settings import OUTPUTS, Settings, form_of
 from morph_trl.data.summary import Locate, Summary
 from morph_trl.data.templates import (
@@ -207,17 +207,17 @@ def _cache_key(dataset: Dataset, encoder: Encoder) -> str:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     vocabulary = backend.to_str() if backend is not None else sorted(tokenizer.get_vocab().items())
     code = [
-        Path(__file__).with_name(f"{name}.py").read_bytes()
+        Path(__file__).parent.joinpath(f"{name}.py").read_bytes()
         for name in (
             "chat",
             "masks",
             "examples",
             "settings",
             "prepare",
-            "placeholders",
-            "media_ids",
-            "media_rows",
-            "attached_content",
+            "attached/placeholders",
+            "attached/media_ids",
+            "attached/media_rows",
+            "attached/content",
         )
     ]
     settings = replace(encoder.settings, num_proc=None, skip_broken=False, template=None)

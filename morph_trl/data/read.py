@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from datasets import Dataset, DatasetInfo, Features, IterableDataset, Json, List, Value
+from datasets import Dataset, DatasetInfo, Features, IterableDataset, Json, List
 from datasets.table import MemoryMappedTable
 
-from morph_trl.data.attachments import ATTACHMENTS, anchored
+from morph_trl.data.attached.columns import ATTACHMENTS, anchored
 from morph_trl.data.cache import converted
 from morph_trl.data.kinds import kind_of
 from morph_trl.data.layout import ExactJson

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from morph_trl.data.media_ids import Placement
+from morph_trl.data.attached.media_ids import Placement
 from morph_trl.data.templates import check_name
 from morph_trl.errors import MorphError, unknown
 

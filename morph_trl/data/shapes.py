@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from morph_trl.data.attached.media_rows import with_paths
 from morph_trl.data.json_rows import CHATML
-from morph_trl.data.media_rows import with_paths
 from morph_trl.data.names import CONVERSATIONS, GOLD, LABELS, PAIRS, PROMPTS, RESPONSES, canonical, fold
 from morph_trl.data.problems import BrokenRow, quote
 from morph_trl.data.turns import Message, as_messages, as_text, as_tools, parse_chatml

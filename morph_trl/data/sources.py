@@ -11,6 +11,7 @@ from typing import Any
 
 import datasets
 
+from morph_trl.data.attached.media_rows import media_names, undecoded
 from morph_trl.data.files import (
     Record,
     arrow_rows,
@@ -20,7 +21,6 @@ from morph_trl.data.files import (
     file_records,
     text_columns,
 )
-from morph_trl.data.media_rows import media_names, undecoded
 from morph_trl.data.names import canonical, fold
 from morph_trl.data.problems import BrokenRow, Problem, quote
 from morph_trl.data.shapes import Row, recognise

@@ -6,7 +6,7 @@ from itertools import islice
 
 from datasets import IterableDataset
 
-from morph_trl.data.attachments import ATTACHMENTS, anchored
+from morph_trl.data.attached.columns import ATTACHMENTS, anchored
 from morph_trl.data.cache import Layouts, choose_family, stray
 from morph_trl.data.layout import Layout, Schema, family_of
 from morph_trl.data.problems import BrokenRow, Problem, quote

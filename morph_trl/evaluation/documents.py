@@ -8,9 +8,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from morph_trl.data.attachments import DOCUMENT, is_url
+from morph_trl.data.attached.columns import DOCUMENT, is_url
+from morph_trl.data.attached.questions import UNSPACED, as_words, questions_of
 from morph_trl.data.chat import Message
-from morph_trl.data.questions import UNSPACED, as_words, questions_of
 from morph_trl.evaluation.measures import Row
 from morph_trl.log import logger
 from morph_trl.modeling.documents import NAME, Retriever, Shown, document_text, with_document

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from morph_trl.data.attached_content import attached_digests
-from morph_trl.data.attachments import ATTACHMENTS
+from morph_trl.data.attached.columns import ATTACHMENTS
+from morph_trl.data.attached.content import attached_digests
 from morph_trl.errors import MorphError, unknown
 from morph_trl.evaluation.completions import Decoding, first_rows, with_template
 from morph_trl.evaluation.files import is_first_process, json_lines

@@ -10,11 +10,11 @@ from typing import Any
 
 from sacrebleu.metrics import CHRF
 
-from morph_trl.data.attachments import ATTACHMENTS
+from morph_trl.data.attached.columns import ATTACHMENTS
+from morph_trl.data.attached.media_rows import with_paths
 from morph_trl.data.chat import as_messages
 from morph_trl.data.examples import Encoder, Settings, digest
 from morph_trl.data.masks import IGNORE
-from morph_trl.data.media_rows import with_paths
 from morph_trl.data.summary import PHRASES
 from morph_trl.data.templates import TEMPLATES, apply_template, is_named, wraps
 from morph_trl.errors import MorphError

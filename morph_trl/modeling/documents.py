@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from morph_trl.data.attachments import DOCUMENT
+from morph_trl.data.attached.columns import DOCUMENT
+from morph_trl.data.attached.documents import PAGE_BREAK, read_document
+from morph_trl.data.attached.questions import Question, questions_of
 from morph_trl.data.chat import Message, defused
-from morph_trl.data.documents import PAGE_BREAK, read_document
 from morph_trl.data.examples import Row
 from morph_trl.data.problems import BrokenRow
-from morph_trl.data.questions import Question, questions_of
 from morph_trl.data.templates import encode_prompt
 from morph_trl.errors import MorphError
 from morph_trl.log import logger

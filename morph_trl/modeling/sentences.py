@@ -19,8 +19,8 @@ from tqdm.auto import tqdm
 from transformers import AutoModel, AutoTokenizer
 from transformers.utils import cached_file
 
-from morph_trl.data import parts
-from morph_trl.data.documents import cache_file, keep
+from morph_trl.data.attached import parts
+from morph_trl.data.attached.store import cache_file, keep
 from morph_trl.errors import MorphError
 from morph_trl.modeling.loading import fingerprint
 

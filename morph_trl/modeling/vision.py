@@ -20,11 +20,11 @@ from tqdm.auto import tqdm
 from transformers import AutoConfig, AutoModel
 from transformers.utils import cached_file
 
-from morph_trl.data.documents import keep
-from morph_trl.data.images import read_image
-from morph_trl.data.media_files import MediaFile, cache_folder, digest_of
+from morph_trl.data.attached.images import read_image
+from morph_trl.data.attached.media_files import MediaFile, cache_folder, digest_of
+from morph_trl.data.attached.store import keep
+from morph_trl.data.attached.videos import read_video
 from morph_trl.data.problems import BrokenRow, quote
-from morph_trl.data.videos import read_video
 from morph_trl.errors import MorphError
 from morph_trl.modeling.hardware import explained_memory
 from morph_trl.modeling.loading import fingerprint

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from morph_trl.data.attachments import ATTACHMENTS, IMAGES, VIDEOS
+from morph_trl.data.attached.columns import ATTACHMENTS, IMAGES, VIDEOS
 from morph_trl.errors import MorphError
 from morph_trl.modeling.components.config import component_configs
 from morph_trl.modeling.components.dataset import has_column

@@ -11,7 +11,7 @@ import numpy as np
 from accelerate import PartialState
 from datasets import Dataset
 
-from morph_trl.data.attached_files import with_documents_checked, with_files_checked
+from morph_trl.data.attached.files import with_documents_checked, with_files_checked
 from morph_trl.data.chat import set_default_system
 from morph_trl.data.holdout import Holdout, sample_places
 from morph_trl.data.prepare import prepare

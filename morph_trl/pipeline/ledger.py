@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from morph_trl.data.attached_files import digest_attached
+from morph_trl.data.attached.files import digest_attached
 from morph_trl.errors import MorphError
 from morph_trl.evaluation import Evaluation
 from morph_trl.log import logger

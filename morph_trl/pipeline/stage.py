@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import PrinterCallback, ProgressCallback
 
-from morph_trl.data.attachments import ATTACHMENTS
+from morph_trl.data.attached.columns import ATTACHMENTS
 from morph_trl.evaluation import EvaluationCallback
 from morph_trl.evaluation.results import with_interval
 from morph_trl.evaluation.verifier import check_judge

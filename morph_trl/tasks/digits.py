@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from morph_trl.data.attachments import IMAGES
-from morph_trl.data.images import pillow
-from morph_trl.data.media_files import as_path
+from morph_trl.data.attached.columns import IMAGES
+from morph_trl.data.attached.images import pillow
+from morph_trl.data.attached.media_files import as_path
 from morph_trl.errors import MorphError
 from morph_trl.tasks.base import check_count
 from morph_trl.tasks.seeing import SeeingTask

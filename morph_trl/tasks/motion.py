@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from morph_trl.data.attachments import VIDEOS
-from morph_trl.data.documents import keep
-from morph_trl.data.images import pillow
-from morph_trl.data.media_files import cache_folder
-from morph_trl.data.videos import pyav
+from morph_trl.data.attached.columns import VIDEOS
+from morph_trl.data.attached.images import pillow
+from morph_trl.data.attached.media_files import cache_folder
+from morph_trl.data.attached.store import keep
+from morph_trl.data.attached.videos import pyav
 from morph_trl.tasks.seeing import SeeingTask
 
 SIDE, FRAMES = 64, 16

@@ -10,7 +10,7 @@ from accelerate import PartialState
 from morph_trl.compute.backbone import causal_lm, obstacle
 from morph_trl.compute.fast_path import FastPath
 from morph_trl.compute.head import Head
-from morph_trl.data.media_rows import undecoded
+from morph_trl.data.attached.media_rows import undecoded
 from morph_trl.data.prepare import prepare
 from morph_trl.log import logger
 from morph_trl.modeling.components.dataset import mark_rows, settings_for

@@ -11,10 +11,10 @@ from accelerate import PartialState
 from datasets import Dataset
 
 from morph_trl.data.accounts import STREAM_SAMPLE
-from morph_trl.data.attachments import DOCUMENT
+from morph_trl.data.attached.columns import DOCUMENT
+from morph_trl.data.attached.questions import ASKING, as_words, questions_of
 from morph_trl.data.examples import Row, digest
 from morph_trl.data.holdout import sample_places
-from morph_trl.data.questions import ASKING, as_words, questions_of
 from morph_trl.data.templates import first_rows
 from morph_trl.errors import MorphError
 from morph_trl.log import logger

@@ -10,10 +10,10 @@ from datasets import Dataset, IterableDataset
 from torch.utils.data import get_worker_info
 
 from morph_trl.data.accounts import STREAM_SAMPLE
-from morph_trl.data.attachments import IMAGES
-from morph_trl.data.media_files import MediaFile, media_files
-from morph_trl.data.media_ids import key_and_place
-from morph_trl.data.media_rows import undecoded
+from morph_trl.data.attached.columns import IMAGES
+from morph_trl.data.attached.media_files import MediaFile, media_files
+from morph_trl.data.attached.media_ids import key_and_place
+from morph_trl.data.attached.media_rows import undecoded
 from morph_trl.data.problems import BrokenRow
 from morph_trl.data.templates import first_rows
 from morph_trl.errors import MorphError

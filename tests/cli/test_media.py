@@ -11,7 +11,7 @@ from PIL import Image
 
 from morph_trl import get_task, load_model
 from morph_trl.cli.main import main
-from morph_trl.data.videos import read_video
+from morph_trl.data.attached.videos import read_video
 from morph_trl.modeling.components import media_inputs
 from morph_trl.modeling.saved import saved_components
 from morph_trl.pipeline import stage

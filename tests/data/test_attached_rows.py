@@ -7,8 +7,8 @@ import datasets
 import pytest
 
 from morph_trl import get_task, read_dataset
-from morph_trl.data import media_files
-from morph_trl.data.attached_files import digest_attached, with_documents_checked, with_files_checked
+from morph_trl.data.attached import media_files
+from morph_trl.data.attached.files import digest_attached, with_documents_checked, with_files_checked
 from morph_trl.data.examples import question_digest
 from morph_trl.data.holdout import Holdout
 from morph_trl.data.read import read_source

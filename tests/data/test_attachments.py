@@ -3,7 +3,7 @@ import json
 import pytest
 
 from morph_trl import read_dataset
-from morph_trl.data.attached_files import with_files_checked
+from morph_trl.data.attached.files import with_files_checked
 from morph_trl.data.read import read_source
 from morph_trl.errors import MorphError
 

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from morph_trl.cli.main import main
-from morph_trl.data import documents
-from morph_trl.data.documents import read_document
-from morph_trl.data.parts import split
+from morph_trl.data.attached import documents
+from morph_trl.data.attached.documents import read_document
+from morph_trl.data.attached.parts import split
+from morph_trl.data.attached.questions import as_words, questions_of
 from morph_trl.data.problems import BrokenRow
-from morph_trl.data.questions import as_words, questions_of
 from morph_trl.errors import MorphError
 from tests.manuals import write_pdf, write_rows
 

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from morph_trl.data import images, media_files, videos
-from morph_trl.data.images import read_image
+from morph_trl.data.attached import images, media_files, videos
+from morph_trl.data.attached.images import read_image
+from morph_trl.data.attached.videos import read_video
 from morph_trl.data.problems import BrokenRow
-from morph_trl.data.videos import read_video
 from morph_trl.errors import MorphError
 from tests.media import noise, save_image, save_video
 

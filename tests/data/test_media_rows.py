@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from morph_trl import read_dataset
+from morph_trl.data.attached.media_files import media_files
+from morph_trl.data.attached.media_ids import KEY_BITS, MEDIA, Placement, decode_with_media, key_and_place, marker
+from morph_trl.data.attached.placeholders import usual_side
 from morph_trl.data.holdout import Holdout
 from morph_trl.data.masks import IGNORE, Marked, encode, tokenize
-from morph_trl.data.media_files import media_files
-from morph_trl.data.media_ids import KEY_BITS, MEDIA, Placement, decode_with_media, key_and_place, marker
-from morph_trl.data.placeholders import usual_side
 from morph_trl.data.prepare import Settings, prepare, survey
 from morph_trl.errors import MorphError
 from tests.media import save_image, save_video

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from morph_trl.data.media_ids import MEDIA
+from morph_trl.data.attached.media_ids import MEDIA
 from morph_trl.errors import MorphError
 from morph_trl.modeling.components import code_scanner as scanner
 from morph_trl.modeling.components.base import Component, ComponentConfig, Host, Pass

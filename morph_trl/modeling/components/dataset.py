@@ -10,8 +10,8 @@ import numpy as np
 from datasets import Dataset
 
 from morph_trl.data.accounts import STREAM_SAMPLE
-from morph_trl.data.attachments import ATTACHMENTS, DOCUMENT
-from morph_trl.data.questions import ASKING
+from morph_trl.data.attached.columns import ATTACHMENTS, DOCUMENT
+from morph_trl.data.attached.questions import ASKING
 from morph_trl.data.settings import Settings, form_of
 from morph_trl.data.templates import first_rows
 from morph_trl.modeling.components.config import component_configs

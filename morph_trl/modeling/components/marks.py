@@ -7,13 +7,13 @@ A *marked id* has the first four fields and fits 31 bits. A *cell* is one positi
 fields that components derive from the tokens before it. Neither is ever saved with a model.
 
 A position of an image or a video has bit 62 set, and its file's key in place of `TOKEN` and `CODE`; see
-`data.media_ids`. To whatever cannot see the file, it is token 0.
+`data.attached.media_ids`. To whatever cannot see the file, it is token 0.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from morph_trl.data.media_ids import MEDIA, MEDIA_BITS
+from morph_trl.data.attached.media_ids import MEDIA, MEDIA_BITS
 
 IGNORED = -100
 

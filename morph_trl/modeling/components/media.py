@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from morph_trl.data.attachments import IMAGES, VIDEOS
-from morph_trl.data.media_files import media_files
-from morph_trl.data.media_ids import MEDIA_COLUMNS, Placement
-from morph_trl.data.media_rows import Row
-from morph_trl.data.placeholders import usual_side, with_markers
+from morph_trl.data.attached.columns import IMAGES, VIDEOS
+from morph_trl.data.attached.media_files import media_files
+from morph_trl.data.attached.media_ids import MEDIA_COLUMNS, Placement
+from morph_trl.data.attached.media_rows import Row
+from morph_trl.data.attached.placeholders import usual_side, with_markers
 from morph_trl.data.templates import encode_prompt
 from morph_trl.errors import MorphError
 from morph_trl.log import logger

@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from morph_trl.data.media_ids import MEDIA, MEDIA_COLUMNS, MOST_POSITIONS, Placement, key_and_place
-from morph_trl.data.placeholders import SIDES, usual_side
+from morph_trl.data.attached.media_ids import MEDIA, MEDIA_COLUMNS, MOST_POSITIONS, Placement, key_and_place
+from morph_trl.data.attached.placeholders import SIDES, usual_side
 from morph_trl.errors import MorphError
 from morph_trl.modeling.components.base import Component, ComponentConfig, Host, Pass
 from morph_trl.modeling.vision import Features, encoder_config

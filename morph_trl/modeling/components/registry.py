@@ -1,6 +1,6 @@
 """The components by name. They act in this order wherever several meet."""
 
-from morph_trl.data.attachments import ATTACHMENTS
+from morph_trl.data.attached.columns import ATTACHMENTS
 from morph_trl.modeling.components.base import Component
 from morph_trl.modeling.components.code_bias import CodeBias
 from morph_trl.modeling.components.coordinator import Coordinator

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, normalize
 
-from morph_trl.data.attachments import VIDEOS
+from morph_trl.data.attached.columns import VIDEOS
 from morph_trl.modeling.components.base import Dense, Host
 from morph_trl.modeling.components.projector import Projector, ProjectorConfig
 from morph_trl.modeling.vision import Features

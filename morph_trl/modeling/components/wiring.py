@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from morph_trl.data.media_ids import MEDIA
+from morph_trl.data.attached.media_ids import MEDIA
 from morph_trl.modeling.components.anatomy import layer_parts, output_size
 from morph_trl.modeling.components.base import Pass, Readings, rms
 from morph_trl.modeling.components.marks import PROMPT_END, bare

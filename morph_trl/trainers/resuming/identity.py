@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from morph_trl.data.attachments import ATTACHMENTS
+from morph_trl.data.attached.columns import ATTACHMENTS
 
 _SECRET = ("hub_token", "env")
 # How the names of the settings begin that have no effect on the weights.

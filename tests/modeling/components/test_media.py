@@ -13,8 +13,8 @@ from transformers import AutoModel, CLIPImageProcessorPil, LlavaConfig, LlavaFor
 
 from morph_trl import MorphConfig, load_model
 from morph_trl.compute.sampler import Sampling, generate
-from morph_trl.data.media_files import media_files
-from morph_trl.data.media_ids import MEDIA
+from morph_trl.data.attached.media_files import media_files
+from morph_trl.data.attached.media_ids import MEDIA
 from morph_trl.errors import MorphError
 from morph_trl.modeling import vision
 from morph_trl.modeling.components import mark, media_inputs, switched_off

@@ -1,18 +1,15 @@
 """A row's `document` as text. It is the text itself, or the path of a text, Markdown or PDF file."""
 
-import hashlib
 import io
 import logging
 import os
 import re
-import tempfile
 import unicodedata
 from pathlib import Path
 from typing import Any
 
-import datasets
-
-from morph_trl.data.attachments import is_url, names_a_file
+from morph_trl.data.attached.columns import is_url, names_a_file
+from morph_trl.data.attached.store import cache_file, keep
 from morph_trl.data.lines import MAX_ROW, guess_encoding, open_text
 from morph_trl.data.problems import BrokenRow, quote
 from morph_trl.errors import MorphError
@@ -113,20 +110,3 @@ def _pages(pypdf: Any, content: bytes) -> list[str]:
     except Exception as error:  # on a damaged file, pypdf raises Python's own errors too
         raise BrokenRow(f"cannot be read as a PDF: {quote(str(error), 120)}") from None
     return pages
-
-
-def cache_file(suffix: str, *inputs: bytes) -> Path:
-    """Where to keep what is made from `inputs`."""
-    name = hashlib.sha256(b"".join(hashlib.sha256(value).digest() for value in inputs)).hexdigest()[:32]
-    return Path(datasets.config.HF_DATASETS_CACHE, "morph_trl", "documents", name + suffix)
-
-
-def keep(file: Path, content: bytes) -> None:
-    """Write whole or not at all, since another process may be reading."""
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=file.parent, prefix="incomplete-") as scratch:
-            (draft := Path(scratch, file.name)).write_bytes(content)
-            draft.replace(file)
-    except OSError as error:
-        raise MorphError(f"Cannot write to {file.parent}: {error}. Set HF_DATASETS_CACHE elsewhere.") from None

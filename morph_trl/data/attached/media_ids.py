@@ -12,7 +12,7 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from morph_trl.data.attachments import IMAGES, VIDEOS
+from morph_trl.data.attached.columns import IMAGES, VIDEOS
 
 MEDIA_COLUMNS = (IMAGES, VIDEOS)  # a key's lowest bit is its column's index
 KEY_BITS, MOST_POSITIONS = 39, 64

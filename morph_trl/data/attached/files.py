@@ -13,15 +13,15 @@ import numpy as np
 from datasets import IterableDataset
 from tqdm.auto import tqdm
 
-from morph_trl.data.attached_content import attached_digests
-from morph_trl.data.attachments import ATTACHMENTS, DOCUMENT
+from morph_trl.data.attached.columns import ATTACHMENTS, DOCUMENT
+from morph_trl.data.attached.content import attached_digests
+from morph_trl.data.attached.documents import read_document
+from morph_trl.data.attached.media_files import media_files
+from morph_trl.data.attached.media_ids import MEDIA_COLUMNS
+from morph_trl.data.attached.questions import ASKING
 from morph_trl.data.cache import MAX_PROBLEMS
-from morph_trl.data.documents import read_document
 from morph_trl.data.examples import digest
-from morph_trl.data.media_files import media_files
-from morph_trl.data.media_ids import MEDIA_COLUMNS
 from morph_trl.data.problems import BrokenRow, Problem
-from morph_trl.data.questions import ASKING
 from morph_trl.data.read import Reading, read_source
 from morph_trl.errors import MorphError
 from morph_trl.log import logger, warnings_only

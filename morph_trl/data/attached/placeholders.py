@@ -7,10 +7,10 @@ from typing import Any
 
 from datasets import Dataset
 
+from morph_trl.data.attached.media_files import media_files
+from morph_trl.data.attached.media_ids import Placement, marker, placeholder
+from morph_trl.data.attached.media_rows import Row, with_paths
 from morph_trl.data.chat import Message, as_messages
-from morph_trl.data.media_files import media_files
-from morph_trl.data.media_ids import Placement, marker, placeholder
-from morph_trl.data.media_rows import Row, with_paths
 from morph_trl.data.problems import BrokenRow
 from morph_trl.data.settings import form_of
 from morph_trl.errors import MorphError

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from morph_trl.data.images import MAX_PIXELS, TOO_MANY_PIXELS, pillow, squared
+from morph_trl.data.attached.images import MAX_PIXELS, TOO_MANY_PIXELS, pillow, squared
 from morph_trl.data.problems import BrokenRow, quote
 from morph_trl.errors import MorphError
 

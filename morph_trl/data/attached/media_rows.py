@@ -8,10 +8,10 @@ from typing import Any
 
 from datasets import Image, List, Video
 
-from morph_trl.data.attachments import as_list
+from morph_trl.data.attached.columns import as_list
+from morph_trl.data.attached.media_files import as_path
+from morph_trl.data.attached.media_ids import MEDIA_COLUMNS, placeholder
 from morph_trl.data.json_rows import parse_json
-from morph_trl.data.media_files import as_path
-from morph_trl.data.media_ids import MEDIA_COLUMNS, placeholder
 from morph_trl.data.names import CONVERSATIONS, fold
 from morph_trl.data.problems import BrokenRow, quote
 

@@ -4,9 +4,9 @@ import hashlib
 from contextlib import suppress
 from typing import Any
 
-from morph_trl.data.attachments import DOCUMENT, as_list, names_a_file
-from morph_trl.data.media_files import as_path, content_digest
-from morph_trl.data.media_ids import MEDIA_COLUMNS
+from morph_trl.data.attached.columns import DOCUMENT, as_list, names_a_file
+from morph_trl.data.attached.media_files import as_path, content_digest
+from morph_trl.data.attached.media_ids import MEDIA_COLUMNS
 from morph_trl.data.names import CONVERSATIONS
 from morph_trl.data.problems import BrokenRow
 

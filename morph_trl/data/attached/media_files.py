@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import datasets
 from filelock import FileLock
 
-from morph_trl.data import documents
-from morph_trl.data.attachments import DOCUMENT, IMAGES, VIDEOS, as_list, is_url
-from morph_trl.data.documents import keep
-from morph_trl.data.images import as_png, check_image
-from morph_trl.data.media_ids import KEY_BITS, MEDIA_COLUMNS
+from morph_trl.data.attached import documents
+from morph_trl.data.attached.columns import DOCUMENT, IMAGES, VIDEOS, as_list, is_url
+from morph_trl.data.attached.images import as_png, check_image
+from morph_trl.data.attached.media_ids import KEY_BITS, MEDIA_COLUMNS
+from morph_trl.data.attached.store import keep
+from morph_trl.data.attached.videos import check_video
 from morph_trl.data.problems import BrokenRow, quote
-from morph_trl.data.videos import check_video
 
 VERSION = 1  # of all that lies in `cache_folder`
 MAX_BYTES = {IMAGES: 100_000_000, VIDEOS: 4_000_000_000, DOCUMENT: documents.MAX_BYTES}

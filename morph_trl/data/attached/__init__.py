@@ -1,0 +1,1 @@
+"""What a row brings beside its text: a document, images or videos."""
