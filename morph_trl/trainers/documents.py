@@ -22,7 +22,7 @@ from morph_trl.modeling.components.active import sidecar_of
 from morph_trl.modeling.components.dataset import has_column
 from morph_trl.modeling.components.document_module import DocumentConfig
 from morph_trl.modeling.documents import NAME, Retriever, by_document
-from morph_trl.modeling.projection import Lesson, fit_projection
+from morph_trl.modeling.documents.projection import Lesson, fit_projection
 
 MOST_ROWS = 2000  # that the projection is fitted on
 _BATCH = 1000

@@ -14,8 +14,8 @@ from morph_trl.data.templates import encode_prompt
 from morph_trl.errors import MorphError
 from morph_trl.modeling.components.document_module import DocumentConfig
 from morph_trl.modeling.documents import Retriever
-from morph_trl.modeling.projection import Lesson, fit_projection
-from morph_trl.modeling.sentences import SentenceEncoder
+from morph_trl.modeling.documents.projection import Lesson, fit_projection
+from morph_trl.modeling.documents.sentences import SentenceEncoder
 from tests.manuals import fact, manual, save_encoder
 from tests.tiny import tiny_tokenizer
 

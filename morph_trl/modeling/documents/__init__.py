@@ -21,7 +21,7 @@ from morph_trl.errors import MorphError
 from morph_trl.log import logger
 from morph_trl.modeling.components.active import active_components
 from morph_trl.modeling.components.document_module import DocumentConfig
-from morph_trl.modeling.sentences import Document, open_encoder
+from morph_trl.modeling.documents.sentences import Document, open_encoder
 
 NAME = DocumentConfig.name
 _MISFITS = 8  # parts that are too long for the room that is left, before the search for a shorter one ends
