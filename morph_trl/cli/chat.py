@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import set_seed
 
-from morph_trl.cli.tables import add_loading_flags, add_tool_flags
+from morph_trl.cli.flags import add_loading_flags, add_tool_flags
 from morph_trl.errors import MorphError
 from morph_trl.evaluation.completions import Decoding
 from morph_trl.evaluation.conversation import Conversation, printable

@@ -5,16 +5,17 @@ import gc
 from collections.abc import Callable
 from typing import Any
 
-from morph_trl.cli.inspect import add_reading_flags, reading_options
-from morph_trl.cli.output import emit
-from morph_trl.cli.tables import (
+from morph_trl.cli.flags import (
     add_model_flags,
+    add_reading_flags,
     add_task_flags,
     add_tool_flags,
     parse_with_data,
-    show_evaluation,
+    reading_options,
     task_options,
 )
+from morph_trl.cli.output import emit
+from morph_trl.cli.tables import show_evaluation
 from morph_trl.errors import MorphError
 from morph_trl.evaluation.completions import Decoding, first_rows, with_template
 from morph_trl.evaluation.files import check_output, json_lines, write_whole

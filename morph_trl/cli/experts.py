@@ -5,14 +5,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from morph_trl.cli.export import add_loading_flags
-from morph_trl.cli.inspect import add_reading_flags, reading_options
+from morph_trl.cli.flags import parse_with_sample, sample_options
 from morph_trl.cli.output import emit
-from morph_trl.cli.tables import add_task_flags, parse_with_data, print_table, task_options
-from morph_trl.errors import MorphError
+from morph_trl.cli.tables import print_table
 from morph_trl.evaluation.files import is_first_process
 
-_READING = ("split", "dataset_config", "columns", "encoding", "skip_broken")
 _SHOWN_LABELS = 10
 
 
@@ -32,36 +29,6 @@ def main(argv: list[str]) -> int:
     if is_first_process():
         emit(lambda: _run(args), _show, args.json)
     return 0
-
-
-def parse_with_sample(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
-    """Add the model and the text that it is measured on, and parse."""
-    model = parser.add_argument("model", metavar="MODEL", help="a folder or a Hub id")
-    add_task_flags(parser, required=False)
-    parser.add_argument("--limit", type=int, default=512, metavar="N", help="rows, drawn at random (default: 512)")
-    parser.add_argument("--max_length", type=int, default=512, metavar="N", help="tokens of a row (default: 512)")
-    parser.add_argument("--seed", type=int, default=0, help="for drawing rows (default: 0)")
-    add_loading_flags(parser)
-    reading = parser.add_argument_group("reading --data without --task")
-    reading.add_argument("--split", help="default: train")
-    add_reading_flags(reading)
-    return parse_with_data(parser, argv, [model], "a file, a folder or a Hub id; with --task, its training source")
-
-
-def sample_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Those flags, as `survey` and `prune` take them."""
-    options = {name: getattr(args, name) for name in ("limit", "max_length", "seed", "dtype", "trust_remote_code")}
-    if args.task:
-        if given := [name for name in _READING if getattr(args, name)]:
-            raise MorphError(f"--{given[0]} does not apply with --task, which reads its own data. See --task_options.")
-        from morph_trl.tasks import get_task
-
-        return options | {"task": get_task(args.task, **task_options(args.task_options, data=args.data))}
-    if args.task_options or not args.data:
-        raise MorphError("--task_options needs --task." if args.data else "Give text to route: --data or --task.")
-    if isinstance(args.data, list):
-        raise MorphError("Without --task, --data takes one source. Put several files in a folder.")
-    return options | {"data": args.data, "reading": reading_options(args) | {"split": args.split or "train"}}
 
 
 def _run(args: argparse.Namespace) -> dict[str, Any]:

@@ -5,10 +5,12 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from morph_trl.cli.inspect import add_reading_flags, reading_options
+from morph_trl.cli.flags import add_reading_flags, add_stored_dtype_flags, reading_options
 from morph_trl.cli.output import emit
 from morph_trl.errors import MorphError
 from morph_trl.evaluation.files import is_first_process
+
+add_loading_flags = add_stored_dtype_flags  # its released name
 
 
 def main(argv: list[str]) -> int:
@@ -24,7 +26,7 @@ def main(argv: list[str]) -> int:
         "--drop_components", action="store_true", help="export the LoRA part alone, and print the change in loss"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    add_loading_flags(parser)
+    add_stored_dtype_flags(parser)
     loss = parser.add_argument_group("to measure the change in loss")
     loss.add_argument("--data", help="a file, a folder or a Hub id (default, with components: the run's own rows)")
     loss.add_argument("--limit", type=int, metavar="N", help="rows, drawn at random (default: 64)")
@@ -37,13 +39,6 @@ def main(argv: list[str]) -> int:
     if is_first_process():
         emit(lambda: _run(args), show_written, args.json)
     return 0
-
-
-def add_loading_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--dtype", choices=["float32", "bfloat16", "float16"], help="default: as stored; for an adapter, by the device"
-    )
-    parser.add_argument("--trust_remote_code", action="store_true", help="run the code that the model comes with")
 
 
 def _run(args: argparse.Namespace) -> dict[str, Any]:

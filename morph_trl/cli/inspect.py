@@ -9,10 +9,10 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from morph_trl.cli.flags import add_reading_flags, reading_options
 from morph_trl.cli.output import emit
 from morph_trl.errors import MorphError
 from morph_trl.log import printable
-from morph_trl.pipeline.recipes import read_columns
 
 # On screen only. The JSON holds every example in full, and more problems.
 PROBLEMS_OF_A_KIND = 5
@@ -49,23 +49,6 @@ def main(argv: list[str]) -> int:
     training.add_argument("--trust_remote_code", action="store_true", help="run the code that the tokenizer comes with")
     args = parser.parse_args(argv)
     return 0 if emit(lambda: _run(args), _show, args.json)["ok"] else 1
-
-
-def add_reading_flags(group: Any) -> None:
-    group.add_argument("--dataset_config", metavar="NAME", help="the configuration of a Hub dataset")
-    group.add_argument("--columns", metavar="MAPPING", help="our names to the data's: '{prompt: en, completion: vi}'")
-    group.add_argument("--encoding", help="of text files, in place of the one detected")
-    group.add_argument("--skip_broken", action="store_true", help="count broken rows as left out, not as errors")
-
-
-def reading_options(args: argparse.Namespace, text_field: str = "text") -> dict[str, Any]:
-    """The reading flags, as `read_dataset` takes them."""
-    return {
-        "config": args.dataset_config,
-        "columns": read_columns(args.columns, text_field),
-        "encoding": args.encoding,
-        "skip_broken": args.skip_broken,
-    }
 
 
 def _length(text: str) -> int | None:

@@ -3,8 +3,8 @@
 import argparse
 from typing import Any
 
+from morph_trl.cli.flags import add_model_flags, add_task_flags, parse_with_data, task_options
 from morph_trl.cli.output import emit
-from morph_trl.cli.tables import add_model_flags, add_task_flags, parse_with_data, task_options
 from morph_trl.evaluation.files import check_output
 from morph_trl.evaluation.mining import COUNTS, FORMATS, Miner
 from morph_trl.evaluation.ranks import together

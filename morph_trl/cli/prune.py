@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from morph_trl.cli.experts import parse_with_sample, sample_options
 from morph_trl.cli.export import show_written
+from morph_trl.cli.flags import parse_with_sample, sample_options
 from morph_trl.cli.output import emit
 from morph_trl.evaluation.files import is_first_process
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import yaml
 
+from morph_trl.cli.flags import settle_sources
 from morph_trl.cli.output import emit
-from morph_trl.cli.tables import print_table, settle_sources
+from morph_trl.cli.tables import print_table
 from morph_trl.errors import MorphError
 from morph_trl.evaluation.results import with_interval
 from morph_trl.pipeline.recipes import read_mapping

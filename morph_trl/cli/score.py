@@ -3,8 +3,9 @@
 import argparse
 from typing import Any
 
+from morph_trl.cli.flags import add_task_flags, task_options
 from morph_trl.cli.output import emit
-from morph_trl.cli.tables import add_task_flags, show_evaluation, task_options
+from morph_trl.cli.tables import show_evaluation
 from morph_trl.errors import MorphError
 from morph_trl.evaluation.files import check_output, is_first_process, json_lines, write_whole
 

@@ -1,0 +1,132 @@
+"""The flags that several commands share, and how their values are read."""
+
+import argparse
+from typing import Any
+
+from morph_trl.errors import MorphError
+from morph_trl.pipeline.recipes import read_columns, read_mapping
+
+_READING = ("split", "dataset_config", "columns", "encoding", "skip_broken")
+
+
+def add_task_flags(parser: argparse.ArgumentParser, required: bool) -> None:
+    parser.add_argument("--task", required=required, help="a bundled task's name, or module:name")
+    parser.add_argument("--task_options", metavar="MAPPING", help="the task's options in JSON or YAML, as '{k: 4}'")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def add_model_flags(parser: argparse.ArgumentParser, samples: int) -> None:
+    parser.add_argument("--limit", type=int, metavar="N", help="use only the first N prompts")
+    parser.add_argument("--samples", type=int, default=samples, help=f"completions a prompt (default: {samples})")
+    parser.add_argument("--temperature", type=float, help="default: 0 (greedy) for one sample, 1 for several")
+    parser.add_argument("--max_new_tokens", type=int, help="default: the task's")
+    parser.add_argument("--batch_size", type=int, default=64, help="completions drawn at once (default: 64)")
+    parser.add_argument("--seed", type=int, default=0, help="for sampling; the data's seed is a task option")
+    add_loading_flags(parser)
+
+
+def add_tool_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tools",
+        nargs="+",
+        action="extend",
+        metavar="TOOL",
+        help="the functions that the model may call: calculator, module:name, or none (default: the calculator, "
+        "if the model or the rows have it)",
+    )
+    parser.add_argument("--max_tool_calls", type=int, default=10, metavar="N", help="for one answer (default: 10)")
+
+
+def add_loading_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: by the device")
+    parser.add_argument("--load_in_4bit", action="store_true", default=None, help="load the base weights in NF4")
+    parser.add_argument("--trust_remote_code", action="store_true", help="run the code that the model comes with")
+
+
+def add_stored_dtype_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16", "float16"], help="default: as stored; for an adapter, by the device"
+    )
+    parser.add_argument("--trust_remote_code", action="store_true", help="run the code that the model comes with")
+
+
+def add_reading_flags(group: Any) -> None:
+    group.add_argument("--dataset_config", metavar="NAME", help="the configuration of a Hub dataset")
+    group.add_argument("--columns", metavar="MAPPING", help="our names to the data's: '{prompt: en, completion: vi}'")
+    group.add_argument("--encoding", help="of text files, in place of the one detected")
+    group.add_argument("--skip_broken", action="store_true", help="count broken rows as left out, not as errors")
+
+
+def reading_options(args: argparse.Namespace, text_field: str = "text") -> dict[str, Any]:
+    """The reading flags, as `read_dataset` takes them."""
+    return {
+        "config": args.dataset_config,
+        "columns": read_columns(args.columns, text_field),
+        "encoding": args.encoding,
+        "skip_broken": args.skip_broken,
+    }
+
+
+def parse_with_data(
+    parser: argparse.ArgumentParser, argv: list[str], models: list[argparse.Action], data_help: str
+) -> argparse.Namespace:
+    """Add `--data`, and parse. It gives one name as a string, and several as a list."""
+    parser.add_argument("--data", nargs="+", action="extend", help=f"{data_help}; translation takes several")
+    models[0].required = False
+    args = parser.parse_args(argv)
+    if getattr(args, models[0].dest) is None and not 1 < len(args.data or ()) <= 1 + len(models):
+        parser.error("MODEL is required. Put it before --data.")
+    settle_sources(args, models, "data")
+    return args
+
+
+def settle_sources(args: argparse.Namespace, positionals: list[argparse.Action], *flags: str) -> None:
+    """In `--data FILE MODEL` the flag has taken the model too: give that back. Then make a single source a string."""
+    if getattr(args, positionals[0].dest) is None:
+        names: list[str] = next((names for flag in flags if len(names := getattr(args, flag) or []) > 1), [])
+        for action in reversed(positionals[: max(len(names) - 1, 0)]):
+            setattr(args, action.dest, names.pop())
+    for flag in flags:
+        if len(names := getattr(args, flag) or []) == 1:
+            setattr(args, flag, names[0])
+
+
+def task_options(text: str | None, **flags: Any) -> dict[str, Any]:
+    """The mapping in `--task_options`, with the options that have a flag of their own."""
+    options = read_mapping("--task_options", text)
+    given = {name: value for name, value in flags.items() if value is not None}
+    if twice := given.keys() & options.keys():
+        name = twice.pop()
+        flag = "--target_language" if name == "target" else "--data"
+        raise MorphError(f"{name} is set both by {flag} and in --task_options. Keep one.")
+    return options | given
+
+
+def parse_with_sample(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    """Add the model and the text that it is measured on, and parse."""
+    model = parser.add_argument("model", metavar="MODEL", help="a folder or a Hub id")
+    add_task_flags(parser, required=False)
+    parser.add_argument("--limit", type=int, default=512, metavar="N", help="rows, drawn at random (default: 512)")
+    parser.add_argument("--max_length", type=int, default=512, metavar="N", help="tokens of a row (default: 512)")
+    parser.add_argument("--seed", type=int, default=0, help="for drawing rows (default: 0)")
+    add_stored_dtype_flags(parser)
+    reading = parser.add_argument_group("reading --data without --task")
+    reading.add_argument("--split", help="default: train")
+    add_reading_flags(reading)
+    return parse_with_data(parser, argv, [model], "a file, a folder or a Hub id; with --task, its training source")
+
+
+def sample_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Those flags, as `survey` and `prune` take them."""
+    options = {name: getattr(args, name) for name in ("limit", "max_length", "seed", "dtype", "trust_remote_code")}
+    if args.task:
+        if given := [name for name in _READING if getattr(args, name)]:
+            raise MorphError(f"--{given[0]} does not apply with --task, which reads its own data. See --task_options.")
+        from morph_trl.tasks import get_task
+
+        return options | {"task": get_task(args.task, **task_options(args.task_options, data=args.data))}
+    if args.task_options or not args.data:
+        raise MorphError("--task_options needs --task." if args.data else "Give text to route: --data or --task.")
+    if isinstance(args.data, list):
+        raise MorphError("Without --task, --data takes one source. Put several files in a folder.")
+    return options | {"data": args.data, "reading": reading_options(args) | {"split": args.split or "train"}}
