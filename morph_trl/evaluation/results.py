@@ -1,6 +1,7 @@
 """An evaluation's rows and metrics, and the paired comparison of two evaluations."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -87,6 +88,10 @@ class Evaluation:
         if version != VERSION:
             raise MorphError(f"{path} has format version {version}, not {VERSION}. Upgrade, or evaluate again.")
         return cls(rows, settings, saved.get("labelled_rows", []), saved.get("latents", {}))
+
+
+# Takes a model and its tokenizer.
+Evaluator = Callable[[Any, Any], Evaluation]
 
 
 def compare(before: Evaluation, after: Evaluation) -> dict[str, dict[str, Any]]:
