@@ -73,10 +73,9 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
 
     from morph_trl.pipeline.evaluate import Request, evaluate_saved
 
-    read = {
+    given: dict[str, Any] = vars(args) | {
         "models": [name for name in (args.model, args.second) if name],
         "task_options": task_options(args.task_options, test_data=args.data),
         "reading": reading_options(args),
     }
-    given = vars(args) | read
     return evaluate_saved(Request(**{option.name: given[option.name] for option in fields(Request)}))

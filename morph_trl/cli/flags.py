@@ -83,7 +83,7 @@ def parse_with_data(
 def settle_sources(args: argparse.Namespace, positionals: list[argparse.Action], *flags: str) -> None:
     """In `--data FILE MODEL` the flag has taken the model too: give that back. Then make a single source a string."""
     if getattr(args, positionals[0].dest) is None:
-        names: list[str] = next((names for flag in flags if len(names := getattr(args, flag) or []) > 1), [])
+        names: list[str] = next((given for flag in flags if len(given := getattr(args, flag) or []) > 1), [])
         for action in reversed(positionals[: max(len(names) - 1, 0)]):
             setattr(args, action.dest, names.pop())
     for flag in flags:
