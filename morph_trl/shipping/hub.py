@@ -160,7 +160,8 @@ def warn_of_folders(base: str | None, components: dict[str, Any]) -> None:
     if base and not on_the_hub(name := public_name(base, needed=True)):
         logger.warning(
             f"The base model is the folder {name}. That path is published and the folder is not, so the adapter will "
-            "load only where it exists. If it is on the Hub, name it there: `morph-trl push FOLDER REPO --base_model ID`."
+            "load only where it exists. If it is on the Hub, name it there: "
+            "`morph-trl push FOLDER REPO --base_model ID`."
         )
 
 

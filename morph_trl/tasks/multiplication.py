@@ -32,7 +32,8 @@ def spelled_out(number: int) -> str:
     """A number from 1,000 to 9,999 in English."""
     thousands, hundreds, rest = number // 1000, number // 100 % 10, number % 100
     last = _SMALL[rest] if rest < 20 else f"{_TENS[rest // 10]}-{_SMALL[rest % 10]}".rstrip("-")
-    return " ".join(filter(None, [f"{_SMALL[thousands]} thousand", hundreds and f"{_SMALL[hundreds]} hundred", last]))
+    middle = f"{_SMALL[hundreds]} hundred" if hundreds else ""
+    return " ".join(filter(None, [f"{_SMALL[thousands]} thousand", middle, last]))
 
 
 @dataclass(kw_only=True, eq=False)

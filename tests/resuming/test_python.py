@@ -40,7 +40,10 @@ def trained(trainer):
 
 def test_the_same_trainer_goes_on_after_ctrl_c():
     def build(folder):
-        args, pruning = MorphSFTConfig(folder, **STEPS | {"max_steps": 5}, save_only_model=True), ExpertPruningCallback(1, 0.25)
+        args, pruning = (
+            MorphSFTConfig(folder, **STEPS | {"max_steps": 5}, save_only_model=True),
+            ExpertPruningCallback(1, 0.25),
+        )
         model = tiny_model("mixtral", num_local_experts=8, num_hidden_layers=1)
         return MorphSFTTrainer(
             model, args, None, Dataset.from_list(QUESTIONS), None, tiny_tokenizer(), callbacks=[pruning]
