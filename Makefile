@@ -9,10 +9,11 @@ INSTALLED := .venv/installed-$(notdir $(CONSTRAINTS))
 setup: $(INSTALLED)
 
 # torch goes first and alone, so that no other package chooses its build.
+# Most of what is installed is never imported, so Python is left to compile what is.
 $(INSTALLED): pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -c $(CONSTRAINTS) torch
-	$(BIN)/python -m pip install -c $(CONSTRAINTS) -e '.[dev]'
+	$(BIN)/python -m pip install --no-compile -c $(CONSTRAINTS) torch
+	$(BIN)/python -m pip install --no-compile -c $(CONSTRAINTS) -e '.[dev]'
 	rm -f .venv/installed-*
 	touch $@
 

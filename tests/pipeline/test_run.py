@@ -163,9 +163,9 @@ def small_inputs(name):
         rows = [{"document": manuals.fact(n), "question": "What?", "answer": str(n)} for n in range(4)]
         options = {"document_module": {"encoder": manuals.save_encoder(Path("encoder"))}}
     elif name == "tools/calls":
-        turns = [("human", "Time?"), ("function_call", '{"name": "clock", "arguments": {}}')]
-        turns = [{"from": speaker, "value": text} for speaker, text in turns]
-        rows = [{"system": f"No. {n}", "conversations": turns, "tools": [{"name": "clock"}]} for n in range(12)]
+        call = {"from": "function_call", "value": '{"name": "clock", "arguments": {}}'}
+        asked = [{"from": "human", "value": f"The time in zone {n}?"} for n in range(12)]
+        rows = [{"conversations": [turn, call], "tools": [{"name": "clock"}]} for turn in asked]
         Path("questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         return ["--dataset_name", "questions.jsonl", "--task_options", "{test_size: 2}"]
     elif task in ("digits", "motion", "tools"):
@@ -184,7 +184,10 @@ def test_every_bundled_recipe_runs_two_steps(name, tiny_dir, monkeypatch):
     path, task = bundled_recipes()[name], name.partition("/")[0]
     flags = ["--output_dir", "out", "--max_steps", "2"]
     if "architecture" in path.read_text():
-        flags += ["--architecture_config", "{hidden_size: 32, num_hidden_layers: 1}"]
+        flags += [
+            "--architecture_config",
+            "{hidden_size: 32, intermediate_size: 48, num_attention_heads: 2, num_hidden_layers: 1}",
+        ]
         flags += ["--task_options", "{train_size: 64, test_size: 2}"]
     else:
         flags += ["--model_name_or_path", tiny_dir]

@@ -229,7 +229,8 @@ def watch_writing(written):
     here = os.getcwd()
 
     def note(event, args):
-        writes = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR) or event in ("os.rename", "os.remove")
+        writes = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR) or event in ("os.rename", "shutil.rmtree")
+        writes = writes or event == "os.remove" and args[1] == -1  # else the name is relative to a tree being removed
         if writes and isinstance(args[0], str | os.PathLike) and (path := os.path.abspath(args[0])).startswith(here):
             written.append(os.path.relpath(path, here))
 
