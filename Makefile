@@ -9,11 +9,12 @@ INSTALLED := .venv/installed-$(notdir $(CONSTRAINTS))
 setup: $(INSTALLED)
 
 # torch goes first and alone, so that no other package chooses its build.
-# Most of what is installed is never imported, so Python is left to compile what is.
+# pip would compile on one core, and the libraries' own tests too. A few files are for later Pythons, and do not compile.
 $(INSTALLED): pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --no-compile -c $(CONSTRAINTS) torch
 	$(BIN)/python -m pip install --no-compile -c $(CONSTRAINTS) -e '.[dev]'
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib morph_trl || true
 	rm -f .venv/installed-*
 	touch $@
 
