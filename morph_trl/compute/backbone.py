@@ -5,14 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from morph_trl.modeling.layouts import ARCHITECTURES, Layout, accept_layouts
+from morph_trl.modeling.layouts import ARCHITECTURES, Layout, accept_layouts, causal_lm
 
 __all__ = ["ARCHITECTURES", "accept_layouts", "causal_lm", "has_absolute_positions", "obstacle", "run_backbone"]
-
-
-def causal_lm(model: Any) -> Any:
-    """The Transformers model inside a PEFT model."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def has_absolute_positions(model: Any) -> bool:

@@ -18,13 +18,14 @@ from morph_trl.compute.backbone import accept_layouts, causal_lm, has_absolute_p
 from morph_trl.compute.head import Head
 from morph_trl.compute.latent import answer_log_probs
 from morph_trl.compute.plan import Plan, Row, plan_passes
+from morph_trl.data.masks import IGNORE
 from morph_trl.modeling.components.active import Active, active_components, examples_at, sidecar_of
 from morph_trl.modeling.components.base import Readings
 from morph_trl.modeling.components.marks import VERDICT, bare, last_answer, marked
 from morph_trl.modeling.latent.wiring import latent_loop
 from morph_trl.modeling.loading import inference
 
-IGNORED = -100
+IGNORED = IGNORE
 # Without a gradient a pass holds one layer at a time, so its size is a matter of speed and hardly of memory.
 INFERENCE_BUDGET = 2048
 

@@ -102,5 +102,13 @@ def check_count(option: str, value: Any, low: int = 1, high: int | None = None) 
         raise MorphError(f"The task option `{option}` must be a whole number {bounds}, not {value!r}.")
 
 
+def check_sizes(task: Any) -> None:
+    """Of a task with the options `seed`, `train_size` and `test_size`."""
+    check_count("seed", task.seed, low=0)
+    for option in ("train_size", "test_size"):
+        if getattr(task, option) is not None:
+            check_count(option, getattr(task, option))
+
+
 def turn(role: str, content: str) -> list[dict[str, str]]:
     return [{"role": role, "content": content}]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from morph_trl.errors import MorphError
 from morph_trl.rewards.completions import Completion, text_of
-from morph_trl.tasks.base import Task, check_count, check_split, turn
+from morph_trl.tasks.base import Task, check_sizes, check_split, turn
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -29,10 +29,7 @@ class SeeingTask(Task):
     shuffled: bool = False
 
     def __post_init__(self) -> None:
-        check_count("seed", self.seed, low=0)
-        for option in ("train_size", "test_size"):
-            if getattr(self, option) is not None:
-                check_count(option, getattr(self, option))
+        check_sizes(self)
         if not isinstance(self.shuffled, bool):
             raise MorphError(f"The task option `shuffled` is true or false, not {self.shuffled!r}.")
 

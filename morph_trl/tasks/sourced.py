@@ -12,7 +12,7 @@ from morph_trl.data.attached.columns import ATTACHMENTS
 from morph_trl.errors import MorphError
 from morph_trl.log import logger
 from morph_trl.rewards.registry import SUPPLIED
-from morph_trl.tasks.base import Row, Task, check_count, check_split
+from morph_trl.tasks.base import Row, Task, check_sizes, check_split
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -39,10 +39,7 @@ class SourcedTask(Task):
     _splits: dict[str, list[Row]] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        check_count("seed", self.seed, low=0)
-        for option in ("train_size", "test_size"):
-            if getattr(self, option) is not None:
-                check_count(option, getattr(self, option))
+        check_sizes(self)
         for option in ("data", "test_data"):
             if isinstance(source := getattr(self, option), os.PathLike):
                 setattr(self, option, os.fspath(source))

@@ -12,6 +12,7 @@ from torch import Tensor
 from morph_trl.errors import MorphError
 from morph_trl.modeling.components.base import Examples, Readings
 from morph_trl.modeling.components.marks import PROMPT_END, SAME_SKILL, SKILL, SLOT, marked
+from morph_trl.modeling.layouts import causal_lm
 
 ATTRIBUTE = "components"  # the backbone's child that holds them
 
@@ -101,8 +102,7 @@ def examples_at(positions: Sequence[np.ndarray], cells: Tensor) -> Examples:
 
 def sidecar_of(model: Any) -> Any:
     """The holder of the components of a PEFT or Transformers model, or None."""
-    lm = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return getattr(getattr(lm, "base_model", None), ATTRIBUTE, None)
+    return getattr(getattr(causal_lm(model), "base_model", None), ATTRIBUTE, None)
 
 
 def active_components(model: Any) -> Active | None:

@@ -14,8 +14,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from morph_trl.data.attached.media_ids import MEDIA, MEDIA_BITS
+from morph_trl.data.masks import IGNORE
 
-IGNORED = -100
+IGNORED = IGNORE
 
 
 class Field(NamedTuple):
