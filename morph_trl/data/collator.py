@@ -13,7 +13,7 @@ from morph_trl.data.chat import ending
 from morph_trl.data.examples import Encoder, Example, Row
 from morph_trl.data.masks import IGNORE
 from morph_trl.data.settings import Settings, form_of
-from morph_trl.data.templates import CHATML_TOKENS, apply_template, is_named, stop_token_ids, wraps
+from morph_trl.data.templates import CHATML_TOKENS, apply_template, is_named, stop_at_end_of_turn, wraps
 from morph_trl.errors import MorphError
 from morph_trl.log import logger
 
@@ -76,9 +76,7 @@ class MorphCollator:
                     f"ChatML added the tokens {added}. Under LoRA, list them in `trainable_token_indices`, "
                     "or use MorphSFTTrainer, which does."
                 )
-            known = model.generation_config.eos_token_id
-            known = [known] if isinstance(known, int) else known or []
-            model.generation_config.eos_token_id = list(dict.fromkeys([*known, *stop_token_ids(tokenizer)]))
+            stop_at_end_of_turn(model, tokenizer)
 
     def __call__(self, rows: list[Row]) -> dict[str, Any]:
         if not rows[0]:

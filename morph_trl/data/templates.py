@@ -6,7 +6,7 @@ A template is a Jinja chat template on `tokenizer.chat_template`, so it is saved
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -123,6 +123,20 @@ def stop_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     if tokenizer.chat_template:
         ids += tokenizer.convert_tokens_to_ids(list(ending(tokenizer).stops))
     return [token for token in dict.fromkeys(ids) if token is not None]
+
+
+def stop_at_end_of_turn(model: Any, tokenizer: Any) -> None:
+    """Make `model.generate` stop at the token that the template ends a turn with."""
+    known = model.generation_config.eos_token_id
+    known = [known] if isinstance(known, int) else list(known or [])
+    if missing := [token for token in stop_token_ids(tokenizer) if token not in known]:
+        model.generation_config.eos_token_id = known + missing
+
+
+def text_and_end(tokenizer: PreTrainedTokenizerBase, ids: list[int], stops: Container[int]) -> tuple[str, bool]:
+    """A completion's text without its stop token, and whether it has one."""
+    ended = bool(ids) and ids[-1] in stops
+    return tokenizer.decode(ids[:-1] if ended else ids, skip_special_tokens=True).strip(), ended
 
 
 def encode_prompt(

@@ -4,7 +4,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-from morph_trl.data.templates import apply_template, encode_prompt, stop_token_ids
+from morph_trl.data.templates import apply_template, encode_prompt, stop_token_ids, text_and_end
 from morph_trl.errors import MorphError
 from morph_trl.evaluation.measures import Row
 from morph_trl.log import logger
@@ -71,12 +71,8 @@ def complete(
     """The samples of each row's prompt, one after another, and whether the model ended each by itself."""
     stops = stop_token_ids(tokenizer)
     drawn = draw(model, tokenizer, rows, decoding, stops, progress)
-    finished = [bool(ids) and ids[-1] in stops for ids in drawn]
-    texts = [
-        tokenizer.decode(ids[:-1] if ended else ids, skip_special_tokens=True).strip()
-        for ids, ended in zip(drawn, finished, strict=True)
-    ]
-    return texts, finished
+    read = [text_and_end(tokenizer, ids, stops) for ids in drawn]
+    return [text for text, _ in read], [ended for _, ended in read]
 
 
 def draw(

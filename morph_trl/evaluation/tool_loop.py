@@ -1,10 +1,11 @@
 """Generation with tools, for many rows at once: all write a turn, their calls are run, and those that called go on."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from morph_trl.data.chat import Message, as_messages, written_out
-from morph_trl.data.templates import encode_prompt
+from morph_trl.data.templates import encode_prompt, text_and_end
 from morph_trl.errors import MorphError
 from morph_trl.evaluation.completions import Decoding, complete, draw, with_template
 from morph_trl.evaluation.measures import Row
@@ -157,11 +158,9 @@ def _first_turns(model: Any, tokenizer: Any, rows: list[Row], decoding: Decoding
     """Whatever the model's template, a task reads calls in one form."""
     form, answers = CallFormat(tokenizer), []
     for index, ids in enumerate(draw(model, tokenizer, rows, decoding, form.stops, progress)):
-        ended = bool(ids) and ids[-1] in form.stops
-        try:
+        text, ended = text_and_end(tokenizer, ids, form.stops)
+        with suppress(Malformed):
             schemas = read_schemas(rows[index // decoding.samples].get("tools"))
             text = written_out(form.read(ids, list(schemas.values())))
-        except Malformed:
-            text = tokenizer.decode(ids[:-1] if ended else ids, skip_special_tokens=True).strip()
         answers.append(Answer(text, ended))
     return answers

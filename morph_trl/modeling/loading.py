@@ -12,6 +12,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from transformers.utils import cached_file
 
+from morph_trl.data.templates import stop_at_end_of_turn
 from morph_trl.errors import MorphError
 from morph_trl.modeling.experts import MASKS, restore_masks
 from morph_trl.modeling.hardware import explained_memory, pick_device, pick_precision
@@ -180,16 +181,6 @@ def grow_vocabulary(model: Any, size: int) -> None:
         with torch.no_grad():
             for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
                 layer.weight[old:] = layer.weight[:old].mean(0)
-
-
-def stop_at_end_of_turn(model: Any, tokenizer: Any) -> None:
-    """Make `model.generate` stop at the token that the template ends a turn with."""
-    from morph_trl.data.templates import stop_token_ids
-
-    known = model.generation_config.eos_token_id
-    known = [known] if isinstance(known, int) else list(known or [])
-    if missing := [token for token in stop_token_ids(tokenizer) if token not in known]:
-        model.generation_config.eos_token_id = known + missing
 
 
 def keep_4bit_trainable(model: Any) -> None:

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from morph_trl.data.chat import Message, defused
+from morph_trl.data.templates import text_and_end
 from morph_trl.errors import MorphError
 from morph_trl.log import logger
 from morph_trl.tools.calls import CallFormat, Malformed
@@ -46,8 +47,7 @@ class Exchange:
 
     def take(self, ids: list[int]) -> bool:
         self.latest = []
-        ended = bool(ids) and ids[-1] in self.form.stops
-        text = self.form.tokenizer.decode(ids[:-1] if ended else ids, skip_special_tokens=True).strip()
+        text, ended = text_and_end(self.form.tokenizer, ids, self.form.stops)
         plain: Message = {"role": "assistant", "content": text}
         # The model is told once that it has reached the limit, and gets one more turn to answer in.
         told = self.calls > self.toolbox.max_calls
