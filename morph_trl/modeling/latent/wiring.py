@@ -15,19 +15,15 @@ from morph_trl.data.masks import IGNORE
 from morph_trl.errors import MorphError
 from morph_trl.modeling.latent.context import Context, Pass
 from morph_trl.modeling.latent.loop import LatentLoop, head_logits, packed, teacher_forced, think
-from morph_trl.modeling.layouts import ARCHITECTURES, accept_layouts
+from morph_trl.modeling.layouts import ARCHITECTURES, accept_layouts, causal_lm
 
 ATTRIBUTE = "latent_loop"
 _UNREAD = ("use_cache", "return_dict", "logits_to_keep", "position_ids")  # positions follow from the mask
 
 
-def _inner(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
 def latent_loop(model: Any) -> LatentLoop | None:
     """The loop in force: None for a plain model, and while the adapter is disabled."""
-    lm = _inner(model)
+    lm = causal_lm(model)
     if (loop := getattr(lm, ATTRIBUTE, None)) is None:
         return None
     switches = (module.disable_adapters for module in lm.modules() if hasattr(module, "base_layer"))
@@ -55,7 +51,7 @@ def check_positions(config: Any, needed: int) -> None:
 
 def attach(model: Any, loop: LatentLoop) -> None:
     """Make `loop` a submodule, where the optimizer and DDP find it. It is saved in a file of its own."""
-    lm = _inner(model)
+    lm = causal_lm(model)
     check_architecture(lm.config)
     if (width := loop.up.in_features) != lm.config.hidden_size:
         raise MorphError(f"The latent loop has width {width}, and the model {lm.config.hidden_size}: they do not fit.")
@@ -73,7 +69,7 @@ def attach(model: Any, loop: LatentLoop) -> None:
 
 def detach(model: Any) -> LatentLoop | None:
     """Take the loop off, which leaves a plain model."""
-    if (loop := getattr(lm := _inner(model), ATTRIBUTE, None)) is not None:
+    if (loop := getattr(lm := causal_lm(model), ATTRIBUTE, None)) is not None:
         setattr(lm, ATTRIBUTE, None)
     return loop
 
@@ -155,7 +151,7 @@ def _generate(lm: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
     result = type(model).save_pretrained(model, save_directory, *args, **kwargs)
-    if (loop := getattr(_inner(model), ATTRIBUTE)) is not None and kwargs.get("is_main_process", True):
+    if (loop := getattr(causal_lm(model), ATTRIBUTE)) is not None and kwargs.get("is_main_process", True):
         loop.save(save_directory)
     return result
 

@@ -91,7 +91,6 @@ class LatentConfig(MorphSFTConfig):
             "`label_smoothing_factor`": self.label_smoothing_factor,
             "`max_tokens_per_pass`": self.max_tokens_per_pass,
             "`torch_compile` or `use_liger_kernel`": self.torch_compile or self.use_liger_kernel,
-            "FSDP or DeepSpeed": self.fsdp or self.deepspeed,
             "`use_reentrant` checkpointing, which gives the prompt no gradient": isinstance(checkpointing, dict)
             and checkpointing.get("use_reentrant"),
         }

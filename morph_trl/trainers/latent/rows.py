@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 
+from morph_trl.data.attached.columns import ATTACHMENTS
 from morph_trl.data.masks import IGNORE, encode
 from morph_trl.data.prepare import prepare
 from morph_trl.data.settings import form_of
@@ -114,7 +115,7 @@ class LatentRows:
 def check_rows(dataset: Any) -> None:
     refuse({"a stream, as it draws negatives from all rows": not hasattr(dataset, "__len__")})
     if isinstance(dataset, Dataset):
-        refuse({f"rows with `{name}`": name in dataset.column_names for name in ("document", "images", "videos")})
+        refuse({f"rows with `{name}`": name in dataset.column_names for name in ATTACHMENTS})
         if not _pair_of(dataset) and form_of(dataset.column_names, "sft") in ("text", "tokens"):
             raise MorphError("Latent training needs questions with answers: `prompt` and `completion`, or `messages`.")
 

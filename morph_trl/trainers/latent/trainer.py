@@ -17,6 +17,7 @@ from morph_trl.errors import MorphError
 from morph_trl.log import logger
 from morph_trl.modeling.latent.loop import LATENT_FILE, LatentLoop
 from morph_trl.modeling.latent.wiring import attach, check_architecture, check_positions, detach
+from morph_trl.modeling.launch import check_shardable
 from morph_trl.modeling.loading import saved_loop
 from morph_trl.trainers.latent.config import LatentConfig, refuse
 from morph_trl.trainers.latent.rows import LatentCollator, LatentRows
@@ -45,7 +46,7 @@ class LatentTrainer(MorphSFTTrainer):
             raise
 
     def _set_up(self) -> None:
-        refuse({"FSDP or DeepSpeed": self._is_sharded()})
+        refuse({"sharded weights or a `parallelism_config`": self._is_sharded()})
         if reason := obstacle(self.model):
             raise MorphError(f"The latent loop cannot run exactly in this model: {reason}. Choose another.")
         config, lm = self.args, causal_lm(self.model)
@@ -72,6 +73,7 @@ class LatentTrainer(MorphSFTTrainer):
         super()._adjust(given)
         if not isinstance(given["args"], LatentConfig):
             raise MorphError(f"`LatentTrainer` needs a `LatentConfig`, not a {type(given['args']).__name__}.")
+        check_shardable(given["args"], "Latent training")
         model = given["model"]
         adapter = given.get("peft_config") or getattr(model, "active_peft_config", None)
         refuse({f"a `{name}`": given.get(name) for name in ("data_collator", "formatting_func", "compute_loss_func")})
