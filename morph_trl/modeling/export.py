@@ -67,9 +67,14 @@ class Saved:
         """The model under it, if it is an adapter."""
         return self.adapter["base_model_name_or_path"] if self.adapter else None
 
-    @cached_property
+    @property
     def components(self) -> dict[str, Any]:
-        """Their configs, by name."""
+        """Their options as they are stored, by name."""
+        return (self.adapter or {}).get("components") or {}
+
+    @cached_property
+    def parts(self) -> dict[str, Any]:
+        """The components' configs, by name."""
         return saved_components(self.path)
 
     def load(self) -> Any:
@@ -81,10 +86,10 @@ class Saved:
                 f"{self.path} reasons in latents. That loop cannot be merged, and the weights were not trained to "
                 "answer without it. Serve it with `morph_trl.load_model`."
             )
-        if self.components and not drop_components:
+        if self.parts and not drop_components:
             raise MorphError(
                 f"The adapter {self.path} has MORPH components, which cannot be merged into the base's weights: "
-                f"{', '.join(sorted(self.components))}. Serve it with `morph_trl.load_model`, or take its LoRA "
+                f"{', '.join(sorted(self.parts))}. Serve it with `morph_trl.load_model`, or take its LoRA "
                 "part alone with `morph-trl export --drop_components`."
             )
         if getattr(self.config, "quantization_config", None):
@@ -115,7 +120,7 @@ def load_merged(saved: Saved, before_merging: Callable[[Any], None] | None = Non
         return model, {}
     if before_merging:
         before_merging(model)
-    with switched_off(model, *saved.components) if saved.components else nullcontext():
+    with switched_off(model, *saved.parts) if saved.parts else nullcontext():
         before, four_bit = _probe(model, saved.tokenizer), getattr(model, "is_loaded_in_4bit", False)
     if four_bit:
         del model
@@ -126,7 +131,7 @@ def load_merged(saved: Saved, before_merging: Callable[[Any], None] | None = Non
         # The two share a weight, and a change that is merged into one must not reach the other.
         adapted[0].get_base_layer().weight = torch.nn.Parameter(adapted[0].weight.detach().clone())
         model.config.tie_word_embeddings = False
-    if saved.components:
+    if saved.parts:
         model.active_peft_config.components = {}  # which lets the merge go ahead, and unload them
     model = model.merge_and_unload()
     after = _probe(model, saved.tokenizer)
@@ -203,7 +208,7 @@ def write_model(
             "template": loading.saved_template(saved.path),
             **{key: value for key, value in saved_record(saved.path).items() if key in ("announced_skills", "holdout")},
             "kept_experts": kept,
-            **({"dropped_components": list(saved.components)} if saved.components and not adapted else {}),
+            **({"dropped_components": list(saved.parts)} if saved.parts and not adapted else {}),
             "resolved_settings": {"dtype": str(saved.dtype).removeprefix("torch.")},
             "data_fingerprint": saved_record(saved.path).get("data_fingerprint"),
             "results": facts,

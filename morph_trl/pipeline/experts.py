@@ -42,7 +42,7 @@ def survey(
     for name in (STATISTICS, PICTURE):
         check_output(folder / name, [data])
     saved = Saved.at(source, dtype, trust_remote_code)
-    check_experts(saved.config, saved.components, None)
+    check_experts(saved.config, saved.parts, None)
     sample, counts = read_sample(
         saved, task, data, limit=limit, max_length=max_length, seed=seed, by=by, reading=reading
     )
@@ -88,8 +88,8 @@ def prune(
     check_criterion(criterion)
     check_folder(folder)
     saved = Saved.at(source, dtype, trust_remote_code)
-    check_experts(saved.config, saved.components, keep)
-    if not (in_adapter := "moe_block" in saved.components):
+    check_experts(saved.config, saved.parts, keep)
+    if not (in_adapter := "moe_block" in saved.parts):
         saved.check_mergeable()
     sample, counts = read_sample(saved, task, data, limit=limit, max_length=max_length, seed=seed, reading=reading)
     model, merging = (saved.load(), {}) if in_adapter else load_merged(saved)

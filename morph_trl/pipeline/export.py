@@ -41,16 +41,16 @@ def export(
     (converter.check_output if converter else check_folder)(output)
     saved = Saved.at(source, dtype, trust_remote_code)
     saved.check_mergeable(drop_components)
-    if drop_components and not saved.components:
+    if drop_components and not saved.parts:
         logger.warning(f"{source} has no components, so none are dropped.")
     if data and saved.base is None:
         raise MorphError(f"`--data` measures what merging changes, and {source} is no adapter. Leave it out.")
-    if limit is not None and not (data or saved.components):
+    if limit is not None and not (data or saved.parts):
         raise MorphError("`--limit` counts the rows that the loss is measured on. Give them with `--data`.")
     if limit is not None and limit < 1:
         raise MorphError(f"`--limit` must be at least 1, not {limit}.")
     check = None
-    if data or saved.components:
+    if data or saved.parts:
         rows, name = (read_dataset(data, **reading or {}), data) if data else _default_rows(source)
         check = LossCheck.of(saved, rows, name, limit or LIMIT)
     model, facts = load_merged(saved, check.measure if check else None)
@@ -63,7 +63,7 @@ def export(
         facts = converter.write(model, saved, output, facts)
     else:
         facts = write_model(model, saved, output, "export", facts)
-    return facts | ({"dropped_components": list(saved.components)} if saved.components else {})
+    return facts | ({"dropped_components": list(saved.parts)} if saved.parts else {})
 
 
 def _default_rows(source: str) -> tuple[Any, str]:

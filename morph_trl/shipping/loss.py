@@ -25,7 +25,7 @@ class LossCheck:
         if limit < len(rows):
             rows = rows.select(sample_places(len(rows), limit, 0))
         references = References(rows, saved.tokenizer, "none" if saved_template(saved.path) == "none" else "auto")
-        check_skills(saved.components, references.examples)
+        check_skills(saved.parts, references.examples)
         return cls(references, references.prompted(saved.tokenizer), source)
 
     def measure(self, model: Any) -> None:
