@@ -1,5 +1,6 @@
 # morph-trl latent --config arithmetic/latent_scratch
-# A small Llama from random weights answers three-step sums after four latents. docs/results.md has the figures.
+# A small Llama from random weights answers three-step sums after four latents. Two minutes on one core; it gets
+# about half of them right, which is no better than with no latents. docs/results.md has the figures.
 architecture: llama
 architecture_config: {hidden_size: 64, intermediate_size: 192, num_hidden_layers: 2, num_attention_heads: 4, vocab_size: 300}
 output_dir: output/arithmetic-latent-scratch
