@@ -1,6 +1,6 @@
 """The time of a training step and the trainable parameters of each component, and of all ten, against LoRA alone.
 
-    python -m benchmarks.probes.cost
+    python -m benchmarks.probes.cost [--headline]
 
 Every arm has a trainer of its own, and all share one copy of the frozen weights. In each round the arms take a step on
 the same rows, in a new order, so a slow spell of the machine falls on all alike. The components have their default
@@ -48,6 +48,7 @@ ARMS = {
     SKIPPING: ["mod"],
     "all ten": list(FOR_TEXT),
 }
+HEADLINE = ("LoRA alone", "LoRA alone, again", SKIPPING, "all ten")
 
 
 def main(argv: list[str] | None = None) -> dict[str, Any]:
@@ -55,21 +56,24 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--length", type=int, default=192, help="tokens of each of a step's two rows")
     parser.add_argument("--seconds", type=float, default=420, help="rounds are begun until then; at least two")
-    parser.add_argument("--output", type=Path, default=RESULTS)
+    parser.add_argument("--headline", action="store_true", help="only all ten and mod skipping, for more rounds")
+    parser.add_argument("--output", type=Path, help=f"default: {RESULTS.name}, or with _headline")
     args = parser.parse_args(argv)
+    chosen = {arm: ARMS[arm] for arm in (HEADLINE if args.headline else ARMS)}
+    output = args.output or RESULTS.with_stem(RESULTS.stem + "_headline" * args.headline)
 
     deadline, rng = time.perf_counter() + args.seconds, Random(0)
     base = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     dataset = Dataset.from_list(timed_rows(tokenizer, args.length))
     with tempfile.TemporaryDirectory() as folder, warnings_only():
-        trainers = {arm: trainer_for(base, tokenizer, dataset, names, folder) for arm, names in ARMS.items()}
+        trainers = {arm: trainer_for(base, tokenizer, dataset, names, folder) for arm, names in chosen.items()}
     shut_some_gates(trainers[SKIPPING].model)
-    seconds: dict[str, list[float]] = {arm: [] for arm in ARMS}
+    seconds: dict[str, list[float]] = {arm: [] for arm in chosen}
     for trainer in trainers.values():
         step_time(trainer)
     while (rounds := len(seconds["all ten"])) < 2 or time.perf_counter() < deadline:
-        for arm in rng.sample(list(ARMS), len(ARMS)):
+        for arm in rng.sample(list(chosen), len(chosen)):
             seconds[arm].append(step_time(trainers[arm]))
         logger.info(f"Round {rounds + 1}: {sum(own[-1] for own in seconds.values()):.1f} s")
 
@@ -91,7 +95,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         "machine": {"cpu": platform.machine(), "threads": torch.get_num_threads()},
         "versions": versions(),
     }
-    write_whole(args.output, json.dumps(result, indent=1).encode() + b"\n")
+    write_whole(output, json.dumps(result, indent=1).encode() + b"\n")
     print(markdown(result))
     return result
 
