@@ -20,16 +20,18 @@ def shows_attachments(stage: Stage) -> bool:
     source = stage.model.model_name_or_path  # a new architecture has none yet
     components = source and saved_components(source, stage.model.model_revision) or stage.components
     reads = any(config.learns_from in ATTACHMENTS for config in components.values())
-    return reads or (
-        stage.method == "sft"
-        and not ("components" in stage.given and not (stage.components or names_tool_use(stage.model.components)))
-    )
+    return reads or (stage.method == "sft" and not _wants_none(stage))
+
+
+def _wants_none(stage: Stage) -> bool:
+    """`--components none`. `tool_use` alone leaves the stage without components too, and is no such wish."""
+    return "components" in stage.given and not (stage.components or names_tool_use(stage.model.components))
 
 
 def without_unseen(stage: Stage, rows: Any, components: dict[str, Any]) -> Any:
     """`rows` without the images and videos that the model is not shown, which TRL would refuse."""
     read = [config.learns_from for config in components.values() if stage.method == "sft"]
-    if stage.components or "components" not in stage.given:
+    if not _wants_none(stage):
         check_media(stage.method, rows, components)
     return without_columns(
         rows, {IMAGES, IMAGES[:-1], *([VIDEOS] if stage.method == "sft" or components else [])} - {*read}
@@ -39,7 +41,7 @@ def without_unseen(stage: Stage, rows: Any, components: dict[str, Any]) -> Any:
 def switch_on_by_columns(stage: Stage, rows: Any, inherited: dict[str, Any]) -> list[str]:
     """Add to the stage's components, and give it an adapter if it has none. Returns notes for the user."""
     model, notes = stage.model, []
-    declined = "components" in stage.given and not stage.components
+    declined = _wants_none(stage)
     for name, component in COMPONENTS.items():
         column = component.config_class.learns_from
         if column not in ATTACHMENTS or name in (inherited or stage.components) or not has_column(rows, column):

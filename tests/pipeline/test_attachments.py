@@ -1,0 +1,18 @@
+import pytest
+from datasets import Dataset
+
+from morph_trl.pipeline.attachments import shows_attachments, switch_on_by_columns
+from morph_trl.pipeline.options import stage_from_command
+
+
+@pytest.mark.parametrize(
+    ("flags", "components"),
+    [("", ["document_module"]), ("--components tool_use", ["document_module"]), ("--components none", [])],
+)
+def test_a_column_switches_its_component_on_unless_none_is_asked_for(flags, components, tiny_dir):
+    stage = stage_from_command("sft", f"--model_name_or_path {tiny_dir} --dataset_name rows.jsonl {flags}".split())
+    assert shows_attachments(stage) == bool(components)
+    rows = Dataset.from_list([{"prompt": "Who?", "completion": "Ana", "document": "Ana signed it."}])
+    (note,) = switch_on_by_columns(stage, rows, inherited={})
+    assert list(stage.components) == components and stage.model.use_peft == bool(components)
+    assert ("switches on" if components else "not shown") in note
