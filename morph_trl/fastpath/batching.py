@@ -1,8 +1,8 @@
 """Generation batches that fit in memory: sized from an estimate, and halved after an out-of-memory error."""
 
 import gc
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -36,49 +36,51 @@ def row_bytes(lm: PreTrainedModel, prompt_tokens: int, new_tokens: int, padded_p
     return values * itemsize + config.vocab_size * _LOGIT_BYTES
 
 
-def complete_in_batches(
-    complete: Callable[[TokenRows], TokenRows],
-    prompts: TokenRows,
-    batch_size: int,
-    bytes_of: Callable[[int], int],
-    device: torch.device,
-) -> Iterator[tuple[int, list[int]]]:
-    """Each prompt's index and completion, from calls of `complete` on at most `batch_size` prompts.
+class RowLimit:
+    """How many rows run at once: at most `batch_size`, as many as fit, and half as many after running out of memory.
 
     Args:
         bytes_of: The memory that one row needs, from the length of its batch's longest prompt.
     """
+
+    def __init__(self, batch_size: int, bytes_of: Callable[[int], int], device: torch.device) -> None:
+        self.limit, self.bytes_of, self.device = batch_size, cache(bytes_of), device
+        self._batch_size, self._budget = batch_size, free_memory(device) * _MEMORY_SHARE
+
+    def __call__(self, longest_prompt: int) -> int:
+        fitting = max(1, int(self._budget // self.bytes_of(longest_prompt)))
+        if fitting < self.limit:
+            _log_split(self._batch_size)
+        return min(fitting, self.limit)
+
+    def attempt(self, work: Callable[[], None], rows: int) -> bool:
+        """Run `work` on at most `rows` at once. False if it ran out of memory, and is worth trying again with fewer."""
+        try:
+            work()
+            return True
+        except (RuntimeError, MemoryError) as error:
+            if rows == 1 or not is_out_of_memory(error):
+                raise
+        # Only here has the error's traceback let go of the failed batch's tensors.
+        self.limit = -(-rows // 2)
+        logger.warning(f"Out of memory while generating {rows} rows at once. Retrying with {self.limit}.")
+        gc.collect()
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).empty_cache()
+        return False
+
+
+def in_static_batches(complete: Callable[[list[int]], None], prompts: TokenRows, limit: RowLimit) -> None:
+    """Call `complete` on the indices of each batch of `prompts`, for a model that cannot refill a running batch."""
     # Equal prompts land in one batch, and prompts of similar length waste the least cache.
     order = sorted(range(len(prompts)), key=lambda i: (len(prompts[i]), prompts[i]))
-    pending = np.array_split(order, -(-len(order) // batch_size))[::-1]
-    budget, limit = free_memory(device) * _MEMORY_SHARE, batch_size
+    pending = np.array_split(order, -(-len(order) // limit.limit))[::-1]
     while pending:
         batch = pending.pop()
-        rows = [prompts[i] for i in batch]
-        fitting = max(1, int(budget // bytes_of(len(rows[-1]))))
-        if len(rows) > min(fitting, limit):
-            if len(rows) <= limit:
-                _log_split(batch_size)
+        if len(batch) > limit(len(prompts[batch[-1]])):
             pending += np.array_split(batch, 2)[::-1]
-        elif (completions := _unless_out_of_memory(complete, rows)) is not None:
-            yield from zip(batch, completions, strict=True)
-        else:
-            limit = -(-len(rows) // 2)
-            logger.warning(f"Out of memory while generating {len(rows)} rows at once. Retrying with {limit}.")
-            gc.collect()
-            if device.type != "cpu":
-                torch.get_device_module(device).empty_cache()
+        elif not limit.attempt(partial(complete, batch.tolist()), len(batch)):
             pending.append(batch)
-
-
-def _unless_out_of_memory(complete: Callable[[TokenRows], TokenRows], rows: TokenRows) -> TokenRows | None:
-    """A separate function, because the error's traceback holds the failed batch's tensors until it returns."""
-    try:
-        return complete(rows)
-    except (RuntimeError, MemoryError) as error:
-        if len(rows) == 1 or not is_out_of_memory(error):
-            raise
-        return None
 
 
 @cache  # GRPO generates at every step

@@ -3,7 +3,7 @@
 For a head W, d log p(y) / d h = W[y] - sum_v p(v) W[v] depends on nothing downstream. So the forward pass
 accumulates it while it walks the vocabulary with an online softmax, and the backward pass is one multiplication: two
 large matrix products where recomputing the logits takes three. A head that is trained walks the vocabulary once more,
-for its own gradient. This serves fp32 on a CPU; every other case goes to TRL's chunked head.
+for its own gradient. This serves a CPU, in fp32 or bf16; every other case goes to TRL's chunked head.
 """
 
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from trl.kernels import ChunkedLogProbFunction
 
+from morph_trl.fastpath.matmul import compute_dtype, linear
 from morph_trl.models.common import AutogradContext
 from morph_trl.models.new_tokens import expose_head_bias
 
@@ -44,15 +45,17 @@ class Head:
         autocast = torch.is_autocast_enabled(device) and not self.in_fp32
         one_pass = (
             device == "cpu"
-            and hidden.dtype == weight.dtype == torch.float32
             and bias is None
-            and not (autocast or softcap or "log_sum_sq_probs" in self.outputs)
+            and not (softcap or "log_sum_sq_probs" in self.outputs)
             and not (torch.is_grad_enabled() and self.entropy_needs_grad)
         )
-        with torch.autocast(device, enabled=autocast):
-            if one_pass:
-                values = _OnePass.apply(hidden * (scale / self.temperature), weight, targets, self.outputs)
-            else:
+        dtype = torch.float32 if self.in_fp32 else compute_dtype(weight)
+        if one_pass and (dtype == torch.float32 or (dtype == torch.bfloat16 and not weight.requires_grad)):
+            with torch.autocast(device, enabled=False):
+                scaled = hidden.float() * (scale / self.temperature)
+                values = _OnePass.apply(scaled, weight, targets, self.outputs, dtype)
+        else:
+            with torch.autocast(device, enabled=autocast):
                 hidden = hidden.float() if self.in_fp32 else hidden
                 values = ChunkedLogProbFunction.apply(
                     hidden, weight, bias, targets, self.temperature, _TRL_TILE_VOCABULARY, softcap, scale, self.outputs
@@ -63,14 +66,19 @@ class Head:
 class _OnePass(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: AutogradContext, hidden: Tensor, weight: Tensor, targets: Tensor, outputs: tuple[str, ...]
+        ctx: AutogradContext,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        outputs: tuple[str, ...],
+        dtype: torch.dtype,
     ) -> tuple[Tensor | None, ...]:
         tiles = [
-            _online_softmax(h, weight, y, "entropy" in outputs, ctx.needs_input_grad[0])
+            _online_softmax(h.to(dtype), weight, y, "entropy" in outputs, ctx.needs_input_grad[0])
             for h, y in zip(hidden.split(_TILE_TOKENS), targets.split(_TILE_TOKENS), strict=True)
         ]
         log_probs, entropy, is_top1, gradient = (torch.cat(parts) for parts in zip(*tiles, strict=True))
-        mean_logits = hidden @ weight.mean(0) if "mean_logits" in outputs else None
+        mean_logits = hidden @ weight.mean(0).float() if "mean_logits" in outputs else None
         ctx.save_for_backward(gradient, *(hidden, weight, targets, log_probs) if ctx.needs_input_grad[1] else ())
         ctx.mark_non_differentiable(*(x for x in (entropy, mean_logits, is_top1) if x is not None))
         return log_probs, entropy, None, mean_logits, is_top1
@@ -79,12 +87,12 @@ class _OnePass(torch.autograd.Function):
     def backward(ctx: AutogradContext, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         gradient, *trained = ctx.saved_tensors
         d_hidden = gradient * upstream.unsqueeze(1) if ctx.needs_input_grad[0] else None
-        return d_hidden, _weight_gradient(upstream, *trained) if trained else None, None, None
+        return d_hidden, _weight_gradient(upstream, *trained) if trained else None, None, None, None
 
 
 def _weight_gradient(upstream: Tensor, hidden: Tensor, weight: Tensor, targets: Tensor, log_probs: Tensor) -> Tensor:
     """d log p(y) / d W[v] = (1 if v is y, else 0, minus p(v)) h."""
-    weighted = hidden * upstream.unsqueeze(1)
+    weight, weighted = weight.float(), hidden * upstream.unsqueeze(1)
     log_total = torch.linalg.vecdot(hidden, weight[targets]) - log_probs
     gradient = torch.zeros_like(weight).index_add_(0, targets, weighted)
     for h, shift, w in zip(*(x.split(_TILE_TOKENS) for x in (hidden, log_total, weighted)), strict=True):
@@ -96,15 +104,19 @@ def _weight_gradient(upstream: Tensor, hidden: Tensor, weight: Tensor, targets: 
 def _online_softmax(
     hidden: Tensor, weight: Tensor, targets: Tensor, with_entropy: bool, with_gradient: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The log-probability, entropy, whether the target is the first maximum, and d log p / d hidden."""
+    """The log-probability, entropy, whether the target is the first maximum, and d log p / d hidden.
+
+    The products are in the dtype of `hidden`, and all else is in fp32.
+    """
     count = len(hidden)
     # Running sums over the vocabulary, relative to the running maximum: of e = exp(z - peak), e (z - peak) and e W.
-    peak = hidden.new_full((count,), torch.finfo(hidden.dtype).min)
-    total, moment, expected = hidden.new_zeros(count), hidden.new_zeros(count), torch.zeros_like(hidden)
-    target_logit, leads = hidden.new_zeros(count), torch.zeros(count, dtype=torch.bool)
+    peak = torch.full((count,), torch.finfo(torch.float32).min)
+    total, moment, expected = torch.zeros(count), torch.zeros(count), torch.zeros(hidden.shape)
+    target_logit, leads = torch.zeros(count), torch.zeros(count, dtype=torch.bool)
     tile_of, column = targets // _TILE_VOCABULARY, targets % _TILE_VOCABULARY
     for index, tile in enumerate(weight.split(_TILE_VOCABULARY)):
-        logits = hidden @ tile.T  # [tokens, tile]
+        tile = tile.to(hidden.dtype)
+        logits = linear(hidden, tile).float()  # [tokens, tile]
         rows = (tile_of == index).nonzero().squeeze(1)
         if len(rows):
             target_logit[rows] = logits[rows, column[rows]]
@@ -118,6 +130,6 @@ def _online_softmax(
             moment = decay * (moment + shift * total) + logits.mul_(exps).sum(1)
         total = decay * total + exps.sum(1)
         if with_gradient:
-            expected.mul_(decay.unsqueeze(1)).addmm_(exps, tile)
-    gradient = weight[targets] - expected / total.unsqueeze(1) if with_gradient else hidden.new_empty(0)
+            expected.mul_(decay.unsqueeze(1)).add_(linear(exps.to(hidden.dtype), tile.T))
+    gradient = weight[targets] - expected / total.unsqueeze(1) if with_gradient else torch.empty(0)
     return target_logit - peak - total.log(), total.log() - moment / total, leads & (target_logit >= peak), gradient

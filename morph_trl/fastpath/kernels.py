@@ -6,7 +6,7 @@ for the backward pass decides the peak memory. Any other device, precision or va
 
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 from transformers import PreTrainedModel
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.pytorch_utils import Conv1D
 
 from morph_trl.models.architectures import KNOWN
 from morph_trl.models.common import AutogradContext
 
+Linear: TypeAlias = nn.Linear | Conv1D | LoraLinear
 _NORMS, _MLPS = (
     {name for known in KNOWN.values() for name in known.llama_like if name.endswith(kind)} for kind in ("Norm", "MLP")
 )
@@ -47,29 +49,53 @@ def _applies(*tensors: Tensor) -> bool:
     return all(x.is_cpu and x.dtype == torch.float32 for x in tensors) and not torch.is_autocast_enabled("cpu")
 
 
-def plain_lora(layer: LoraLinear) -> tuple[Tensor, Tensor, float, nn.Module] | None:
-    """A, B, the scale and the dropout of a LoRA layer that adds exactly one product `scale B A`; else None."""
-    active = layer.active_adapters
-    if layer.disable_adapters or layer.merged or len(active) != 1:
+class Lora(NamedTuple):
+    """An adapter that adds `scale B A` to a layer's weight, and drops its inputs at the rate `dropout`."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+    dropout: float
+
+
+class LinearParts(NamedTuple):
+    weight: Tensor  # [out, in]
+    bias: Tensor | None
+    lora: Lora | None
+
+    @property
+    def frozen(self) -> bool:
+        return not self.weight.requires_grad and (self.bias is None or not self.bias.requires_grad)
+
+
+def linear_parts(module: nn.Module) -> LinearParts | None:
+    """What an unquantized linear layer computes, with at most one plain LoRA. None for any other module."""
+    base, lora = module, None
+    if type(module) is LoraLinear:
+        base, active = module.base_layer, [name for name in module.active_adapters if name in module.lora_A]
+        if module.merged or len(active) > 1:
+            return None
+        for name in () if module.disable_adapters else active:
+            if name in module.lora_variant or module.lora_B[name].bias is not None:
+                return None
+            dropout = module.lora_dropout[name]
+            rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
+            lora = Lora(module.lora_A[name].weight, module.lora_B[name].weight, module.scaling[name], rate)
+    if type(base) not in (nn.Linear, Conv1D) or type(base.weight) is not nn.Parameter:
         return None
-    name = active[0]
-    if name not in layer.lora_A or name in layer.lora_variant or layer.lora_B[name].bias is not None:
-        return None
-    return layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name], layer.lora_dropout[name]
+    return LinearParts(base.weight.T if type(base) is Conv1D else base.weight, base.bias, lora)
 
 
 def _lean_lora(layer: LoraLinear, x: Tensor, up: Tensor | None = None) -> Tensor | None:
     """The layer's output for `x`, or for silu(x) * up; None if the layer is of a kind that needs PEFT's code."""
-    lora, base = plain_lora(layer), layer.base_layer
-    frozen = not base.weight.requires_grad and (base.bias is None or not base.bias.requires_grad)
-    if lora is None or not frozen or not _applies(x, base.weight, lora[0]):
+    parts = linear_parts(layer)
+    if not parts or not parts.lora or not parts.frozen or not _applies(x, parts.weight, parts.lora.a):
         return None
-    a, b, scale, dropout = lora
-    rate = getattr(dropout, "p", 0) if dropout.training else 0
+    a, b, scale, rate = parts.lora
     if not rate:
-        return _Lora.apply(x, up, None, base.weight, base.bias, a, b, scale)
+        return _Lora.apply(x, up, None, parts.weight, parts.bias, a, b, scale)
     kept = torch.empty(x.shape, dtype=torch.bool).bernoulli_(1 - rate).flatten(0, -2)
-    return _Lora.apply(x, up, kept, base.weight, base.bias, a, b, scale / (1 - rate) if rate < 1 else 0)
+    return _Lora.apply(x, up, kept, parts.weight, parts.bias, a, b, scale / (1 - rate) if rate < 1 else 0)
 
 
 def _lora_forward(self: LoraLinear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -115,10 +141,10 @@ class _Lora(torch.autograd.Function):
 def _norm_forward(self: LlamaRMSNorm, x: Tensor) -> Tensor:
     if self.weight.requires_grad or not _applies(x, self.weight):
         return type(self).forward(self, x)
-    return _Norm.apply(x, self.weight, self.variance_epsilon)
+    return RMSNorm.apply(x, self.weight, self.variance_epsilon)
 
 
-class _Norm(torch.autograd.Function):
+class RMSNorm(torch.autograd.Function):
     """x / rms(x) * weight, for a frozen weight."""
 
     @staticmethod

@@ -1,40 +1,102 @@
-"""The sampler's KV cache. Prompts are right-aligned, so each step writes one column."""
+"""The sampler's KV cache, and the layout of the pass that fills it with prompts.
 
-from typing import Any
+Each running row has a slot, filled from the left. Rows with a long prefix in common store only what follows it, and
+the prefix has a slot in a second store. `step.Step` attends over both.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from morph_trl.fastpath.attention import TreeLayout
-from morph_trl.fastpath.plan import Plan
+from morph_trl.fastpath.plan import TokenRow, plan_passes
 
-_FIRST_BLOCK = 64  # columns for new tokens; each later block doubles their number
+_SPARE_COLUMNS = 64
+Places: TypeAlias = list[tuple[int, np.ndarray]]  # slots, each with the flat indices of the tokens to store in it
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """The first `length` tokens of the rows of one `group`."""
+
+    group: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Context:
+    """A sequence that need not be computed again: its tokens, and each layer's [2, heads, tokens, head size]."""
+
+    tokens: np.ndarray
+    layers: dict[int, Tensor]
+
+
+class Store:
+    """Keys and values, as [2, slots, heads, columns, head size] for each layer.
+
+    Unused places hold zeros or old values, never a stray NaN: a masked column is still multiplied, by zero.
+    """
+
+    def __init__(self) -> None:
+        self.slots = self.columns = 0
+        self.version = 0  # how often the tensors have moved
+        self.layers: dict[int, Tensor] = {}
+
+    def layer(self, index: int, like: Tensor) -> Tensor:
+        if index not in self.layers:
+            self.layers[index] = like.new_zeros(2, self.slots, like.shape[1], self.columns, like.shape[3])
+        return self.layers[index]
+
+    def resize(self, slots: int, columns: int) -> None:
+        """A layer at a time, so that only one is ever held twice."""
+        kept = (slice(None), slice(min(slots, self.slots)), slice(None), slice(min(columns, self.columns)))
+        self.slots, self.columns, self.version = slots, columns, self.version + 1
+        for index, old in self.layers.items():
+            self.layers[index] = old.new_zeros(2, slots, old.shape[2], columns, old.shape[4])
+            self.layers[index][kept] = old[kept]
 
 
 class KeyValueCache:
-    """The `Layout` of a decoding step. The unfinished rows always occupy the first slots.
+    """The running rows always occupy the first slots. It grows on demand, and not to `max_new_tokens` at once.
 
-    It grows on demand, so that short completions never allocate for `max_new_tokens`.
+    Attributes:
+        lengths: For each row, the tokens in its own slot.
+        prefixes: For each row, the prefix that comes before those, if it has one.
+        shared_slots: The slot of each stored prefix.
     """
 
-    def __init__(self, prompt_lengths: list[int], max_new_tokens: int, device: torch.device) -> None:
-        self.device = device
-        self.filled = max(prompt_lengths)  # columns in use
-        self.starts = self.filled - np.array(prompt_lengths)  # each row's first column
-        self._prompt_columns, self._max_columns = self.filled, self.filled + max_new_tokens - 1
-        self._columns = min(self.filled + _FIRST_BLOCK, self._max_columns)  # allocated
-        self._layers: dict[int, Tensor] = {}
-        self._first, self._mask = 0, torch.empty(0)
+    def __init__(self, max_new_tokens: int, device: torch.device) -> None:
+        self.device, self.own, self.shared = device, Store(), Store()
+        self.lengths: list[int] = []
+        self.prefixes: list[Prefix | None] = []
+        self.shared_slots: dict[Prefix, int] = {}
+        self._max_new_tokens, self._max_columns, self._slots = max_new_tokens, 0, 0
 
-    def layer(self, index: int, like: Tensor) -> Tensor:
-        """[2, rows, heads, columns, head size]: one layer's keys and values."""
-        if index not in self._layers:
-            self._layers[index] = like.new_empty(2, len(self.starts), like.shape[1], self._columns, like.shape[3])
-            # Masked columns are still multiplied, by zero, so they must not hold a stray NaN.
-            self._layers[index][:, :, :, : self.starts.max()] = 0
-        return self._layers[index]
+    def add(self, rows: Sequence[tuple[int, Prefix | None]], slots: int) -> None:
+        """Make room for prompts, given as their lengths and prefixes. At most `slots` rows will run beside them."""
+        self.lengths += [length - (prefix.length if prefix else 0) for length, prefix in rows]
+        self.prefixes += [prefix for _, prefix in rows]
+        self._max_columns = max(self._max_columns, max(self.lengths[-len(rows) :]) + self._max_new_tokens - 1)
+        self._slots = slots
+        self.reserve(0)
+        used = dict.fromkeys(filter(None, self.prefixes))
+        self.shared_slots = {prefix: slot for prefix, slot in self.shared_slots.items() if prefix in used}
+        free = iter(sorted(set(range(len(used))) - set(self.shared_slots.values())))
+        self.shared_slots |= {prefix: next(free) for prefix in used if prefix not in self.shared_slots}
+        if used:
+            size = max(self.shared_slots.values()) + 1, max(prefix.length for prefix in used)
+            if size[0] > self.shared.slots or size[1] > self.shared.columns:
+                self.shared.resize(*size)
+
+    def reserve(self, tokens: int) -> None:
+        """Make room for as many more tokens in every row."""
+        needed = max(self.lengths) + tokens
+        if needed > self.own.columns or len(self.lengths) > self.own.slots:
+            self.own.resize(self._slots, min(needed + max(_SPARE_COLUMNS, needed // 4), self._max_columns))
 
     def keep(self, unfinished: list[bool]) -> list[int]:
         """Drop the finished rows, by moving the last rows into their slots. Returns each slot's old slot."""
@@ -44,28 +106,59 @@ class KeyValueCache:
         kept = list(range(count))
         for hole, mover in zip(holes, movers, strict=True):
             kept[hole] = mover
-            for store in self._layers.values():
-                store[:, hole, :, : self.filled] = store[:, mover, :, : self.filled]
-        self.starts = self.starts[kept]
+            for store in self.own.layers.values():
+                store[:, hole, :, : self.lengths[mover]] = store[:, mover, :, : self.lengths[mover]]
+        self.lengths, self.prefixes = [self.lengths[slot] for slot in kept], [self.prefixes[slot] for slot in kept]
         return kept
 
-    def advance(self) -> Tensor:
-        """Start the next column, and return its position in each row."""
-        if self.filled == self._columns:
-            self._grow()
-        self.filled += 1
-        self._first = int(self.starts.min())
-        starts = torch.from_numpy(self.starts).to(self.device)
-        columns = torch.arange(self._first, self.filled, device=self.device)
-        self._mask = torch.where(columns >= starts[:, None], 0.0, -torch.inf)[:, None, None]  # [rows, 1, 1, columns]
-        return self.filled - 1 - starts
 
-    def _grow(self) -> None:
-        """Move the live rows into longer tensors, a layer at a time so that only one is ever held twice."""
-        rows, self._columns = len(self.starts), min(2 * self._columns - self._prompt_columns, self._max_columns)
-        for index, old in self._layers.items():
-            self._layers[index] = old.new_empty(2, rows, old.shape[2], self._columns, old.shape[4])
-            self._layers[index][:, :, :, : self.filled] = old[:, :rows]
+class Prefill(TreeLayout):
+    """The layout of one pass over the prompts that were last added to `cache`, which stores their keys and values.
+
+    Args:
+        context: Whatever all the prompts begin with of it is taken from there, and not computed.
+        remembers: Whether to fill `last`.
+
+    Attributes:
+        tokens: [1, computed], with their `positions`.
+        ends: For each prompt, the index in `tokens` of its last one.
+        last: The last prompt, as the context for the next pass.
+    """
+
+    def __init__(
+        self, cache: KeyValueCache, prompts: list[np.ndarray], context: Context | None, remembers: bool
+    ) -> None:
+        # The last token is always computed, for its hidden state.
+        known = min(common_length(context.tokens, prompt[:-1]) for prompt in prompts) if context else 0
+        rows = [TokenRow(tokens) for tokens in (*prompts, *[prompts[0][:known]] * bool(known))]
+        (plan,) = plan_passes(rows, sum(len(row.tokens) for row in rows))
+        if known:  # it sorts first, and so has the first flat indices. Its tokens have keys, but no queries
+            plan.shared[0] = known
+        super().__init__(plan, cache.device)
+        self.plan = replace(plan, paths=[path[known:] - known for path in plan.paths])  # as the model's hooks see it
+        self.cache, self.known, self.context = cache, known, context.layers if context and known else None
+        paths = [path for _, path in sorted(zip(plan.members, plan.paths, strict=True))][: len(prompts)]
+        self.tokens, self.positions = (self._tensor(x[known:])[None] for x in (plan.tokens, plan.positions))
+        self.ends = self._tensor(np.array([path[-1] - known for path in paths]))
+        self.last = Context(prompts[-1], {}) if remembers else None
+        self._last_path = self._tensor(paths[-1])
+        own: Places = []
+        shared: dict[int, np.ndarray] = {}
+        for slot, path in enumerate(paths, len(cache.lengths) - len(prompts)):
+            prefix = cache.prefixes[slot]
+            own.append((slot, path[prefix.length if prefix else 0 :]))
+            if prefix and prefix not in cache.prefixes[:slot]:
+                shared[cache.shared_slots[prefix]] = path[: prefix.length]
+        stores = (cache.own, own), (cache.shared, list(shared.items()))
+        self._writes = [(store, *self._indices(places)) for store, places in stores if places]
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+    def _indices(self, places: Places) -> tuple[Tensor, Tensor, Tensor]:
+        slots = np.concatenate([np.full(len(sources), slot) for slot, sources in places])
+        columns = np.concatenate([np.arange(len(sources)) for _, sources in places])
+        return self._tensor(slots), self._tensor(columns), self._tensor(np.concatenate([x for _, x in places]))
 
     def attend(
         self,
@@ -78,47 +171,25 @@ class KeyValueCache:
         window: int | None,
         active: Tensor | None = None,
     ) -> Tensor:
-        rows, heads, _, size = query.shape
-        first = self._first if window is None else max(self._first, self.filled - window)
-        keys, values = self._layers[layer][:, :rows, :, first : self.filled]
-        keys[:, :, -1:], values[:, :, -1:] = key, value
-        # Grouped-query heads are folded into the query dimension, so that the cache is read once.
-        query = query.to(keys.dtype).reshape(rows, keys.shape[1], -1, size)
-        mask = self._mask[..., first - self._first :].to(keys.dtype)
-        if active is None:
-            return scaled_dot_product_attention(query, keys, values, mask, scale=scale).reshape(rows, 1, heads, size)
-        output = torch.zeros_like(query)
-        if len(some := active[:, 0].nonzero()[:, 0]):
-            found = scaled_dot_product_attention(query[some], keys[some], values[some], mask[some], scale=scale)
-            output[some] = found.to(output.dtype)
-        return output.reshape(rows, 1, heads, size)
+        both = torch.cat([key.to(value.dtype), value])  # [2, heads, tokens, head size]
+        if self.context:
+            both = torch.cat([self.context[layer][:, :, : self.known], both], 2)
+        self._store(layer, both)
+        return super().attend(layer, query, both[:1], both[1:], scale, dropout, window, active)
 
     def earlier(self, slot: int, x: Tensor, count: int) -> list[Tensor]:
-        store = self._layers[slot][0, : len(x), 0, : self.filled]  # zeros before each row's start
-        store[:, -1:] = x
-        return [store[:, -1 - i, None] if i < self.filled else torch.zeros_like(x) for i in range(1, count + 1)]
-
-
-class Prefill(TreeLayout):
-    """The layout of a pass over prompts, which also copies each prompt's keys and values into its row of the cache."""
-
-    def __init__(self, cache: KeyValueCache, plan: Plan) -> None:
-        super().__init__(plan, cache.device)
-        self.cache = cache
-        slots = np.repeat(plan.members, [len(path) for path in plan.paths])
-        columns = np.concatenate([np.arange(cache.starts[member], cache.filled) for member in plan.members])
-        self.slots, self.columns, self.sources = (
-            torch.from_numpy(x).to(cache.device) for x in (slots, columns, np.concatenate(plan.paths))
-        )
-
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        self._store(layer, key, value)
-        return super().attend(layer, query, key, value, *args, **kwargs)
-
-    def earlier(self, slot: int, x: Tensor, count: int) -> list[Tensor]:
-        self._store(slot, x[:, None], x[:, None])
+        self._store(slot, x[:, None].expand(2, -1, -1, -1))
         return super().earlier(slot, x, count)
 
-    def _store(self, layer: int, key: Tensor, value: Tensor) -> None:
-        for store, new in zip(self.cache.layer(layer, like=value), (key, value), strict=True):
-            store[self.slots, :, self.columns] = new[0].transpose(0, 1).index_select(0, self.sources).to(store.dtype)
+    def _store(self, layer: int, both: Tensor) -> None:
+        for store, slots, columns, sources in self._writes:
+            store.layer(layer, like=both)[:, slots, :, columns] = both.permute(2, 0, 1, 3).index_select(0, sources)
+        if self.last:
+            self.last.layers[layer] = both.index_select(2, self._last_path)
+
+
+def common_length(a: np.ndarray, b: np.ndarray) -> int:
+    """How many tokens `a` and `b` begin with alike."""
+    length = min(len(a), len(b))
+    differ = np.flatnonzero(a[:length] != b[:length])
+    return int(differ[0]) if len(differ) else length

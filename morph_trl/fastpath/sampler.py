@@ -1,40 +1,45 @@
 """Batched generation that draws from the same distribution as `generate`.
 
-Each distinct prefix is computed once, keys and values go into a cache that grows in blocks, and a finished row
-leaves the batch.
+`decoding.Batch` runs the rows. This module chooses the weights and the backbone that it runs them on.
 """
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
-from typing import Any
+from typing import Any, Protocol, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import silu
 from tqdm.auto import tqdm
 from transformers import GenerationConfig, PreTrainedModel
 
+from morph_trl.fastpath import graphs, packing
 from morph_trl.fastpath.allocator import keep_freed_memory
 from morph_trl.fastpath.backbone import unsupported_reason
-from morph_trl.fastpath.batching import complete_in_batches, row_bytes
-from morph_trl.fastpath.folding import folded
+from morph_trl.fastpath.batching import RowLimit, TokenRows, in_static_batches, row_bytes
+from morph_trl.fastpath.decoding import Backbone, Batch
+from morph_trl.fastpath.direct import DirectBackbone, direct_groups
 from morph_trl.fastpath.kernels import use_lean_layers
-from morph_trl.fastpath.kv_cache import KeyValueCache, Prefill
-from morph_trl.fastpath.plan import TokenRow, plan_passes
-from morph_trl.fastpath.sampling import Sampling, finite_logits, mixed_dtype_autocast
-from morph_trl.fastpath.scoring import INFERENCE_BUDGET
-from morph_trl.models.architectures import position_limit
+from morph_trl.fastpath.kv_cache import Context
+from morph_trl.fastpath.packing import Group, PackedWeights, Product, Weights
+from morph_trl.fastpath.requests import queue_up
+from morph_trl.fastpath.sampling import Sampling, finite_logits, mixed_dtype_autocast, non_finite_error
+from morph_trl.models.architectures import fused_experts, position_limit
 from morph_trl.models.common import causal_lm, head_logits, inference
-from morph_trl.models.hardware import oom_advice
+from morph_trl.models.hardware import free_memory, oom_advice
 from morph_trl.models.hooks import Decoder, ForwardHooks, forward_hooks
-from morph_trl.models.layouts import accept_layouts, run_backbone
+from morph_trl.models.layouts import Layout, accept_layouts, run_backbone
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
 from morph_trl.utils.types import Kwargs, Model
 
-# Folding copies every weight, which takes about as long as this many decoding steps save.
-_FOLD_FROM_STEPS = 12
+# Packing copies every weight, which takes about as long as this many decoding steps save.
+_PACK_FROM_STEPS = 12
+# Fewer weights than this stay in the processor's cache, and gain nothing from rounding.
+_ROUND_FROM_WEIGHTS = 2**23
 _OOM_ADVICE = ["generate fewer tokens, or shorten the prompts: one row does not fit", "load the weights in 4 bits"]
 # Settings of `generate` that `Sampling` carries, or that do not change the distribution.
 _MATCHED = {
@@ -44,6 +49,14 @@ _MATCHED = {
 }
 
 
+class Streamer(Protocol):
+    """As for Transformers' `generate`: it gets the prompt, and then each new token."""
+
+    def put(self, tokens: Tensor) -> None: ...
+
+    def end(self) -> None: ...
+
+
 def generate(
     model: Model,
     prompts: Sequence[list[int]],
@@ -51,6 +64,9 @@ def generate(
     batch_size: int = 64,
     progress: str | None = None,
     skills: Sequence[str | None] | None = None,
+    *,
+    weights: Weights | None = None,
+    drafts: bool = True,
 ) -> list[list[int]]:
     """Generate one completion for each prompt. Repeat a prompt to sample it again.
 
@@ -63,6 +79,8 @@ def generate(
         batch_size: The most rows to generate at once. Fewer are used if memory is short.
         progress: The label of a progress bar, or None for no bar.
         skills: One skill or None for each prompt, for a model with a `skill_module`.
+        weights: What a CPU multiplies by: "16bit", "8bit" or "exact". By default 16 bits, where that is faster.
+        drafts: While few rows are running, look up continuations in their text and verify them in one pass.
 
     Returns:
         The token ids of each completion, ending in its stop token if it reached one.
@@ -71,52 +89,190 @@ def generate(
         MorphError: If a prompt is empty or too long for the model, the logits are not finite, or one row does not fit
             in memory.
     """
-    if not prompts:
-        return []
-    if not all(prompts):
-        raise MorphError("A prompt is empty, so there is nothing to continue.")
-    if skills is not None and len(skills) != len(prompts):
-        raise MorphError(f"There are {len(skills)} skills for {len(prompts)} prompts. Give one for each.")
-    lm = causal_lm(model)
-    hooks = forward_hooks(lm)
-    prompts = [
-        hooks.mark_prompt(ids, skill) for ids, skill in zip(prompts, skills or [None] * len(prompts), strict=True)
-    ]
-    if limit := position_limit(lm.config):
-        needed = len(hooks.expand(np.array(max(prompts, key=len)))[0]) + sampling.max_new_tokens - 1
-    if limit and needed > limit:
-        raise MorphError(f"The longest prompt and its completion need {needed} positions, and the model has {limit}.")
-    if reason := unsupported_reason(model):
-        _log_fallback(reason)
-    else:
-        accept_layouts(lm)
-        keep_freed_memory()
-    padded = bool(reason) or hooks.decodes
-    batches = -(-len(prompts) // batch_size)
-    fold = not reason and sampling.max_new_tokens * batches >= _FOLD_FROM_STEPS
-    completions: list[list[int]] = [[] for _ in prompts]
+    return Sampler(model, weights, drafts).generate(prompts, sampling, batch_size, progress, skills)
 
-    def complete(rows: list[list[int]]) -> list[list[int]]:
-        bar.n = sum(map(bool, completions))  # without the rows of a batch that ran out of memory
-        if reason:
-            done = transformers_generate(model, rows, sampling)
-            bar.update(len(done))
-            return done
-        use_lean_layers(lm)
-        prefill = hooks.decoder if hooks.decodes else partial(_CachedDecoder, lm, hooks)
-        return _decode(lm, prefill(rows, sampling.max_new_tokens), sampling, bar)
 
-    with (
-        oom_advice(_OOM_ADVICE),
-        inference(model),
-        mixed_dtype_autocast(model),
-        folded(lm, -(-len(prompts) // batches)) if fold else nullcontext(),
-        tqdm(total=len(prompts), desc=progress, disable=progress is None, unit="row") as bar,
-    ):
-        bytes_of = partial(row_bytes, lm, new_tokens=sampling.max_new_tokens, padded_prefill=padded)
-        for index, completion in complete_in_batches(complete, prompts, batch_size, bytes_of, lm.device):
+class Sampler:
+    """`generate` for a caller that returns to one model, which may be trained in between: it keeps packed weights."""
+
+    def __init__(self, model: Model, weights: Weights | None = None, drafts: bool = True) -> None:
+        if weights not in (None, *get_args(Weights)):
+            raise MorphError(f"weights must be one of {', '.join(get_args(Weights))}, not {weights!r}.")
+        self.model, self.lm, self.weights, self.drafts = model, causal_lm(model), weights, drafts
+        if weights in ("16bit", "8bit") and (reason := self._cannot_round()):
+            raise MorphError(f"Cannot decode with {weights} weights: {reason}.")
+        self.packed = PackedWeights()
+        self.graph = graphs.StepGraph() if graphs.wants_graphs(self.lm.device) else None
+        self._context: Context | None = None
+
+    def generate(
+        self,
+        prompts: Sequence[list[int]],
+        sampling: Sampling,
+        batch_size: int = 64,
+        progress: str | None = None,
+        skills: Sequence[str | None] | None = None,
+    ) -> list[list[int]]:
+        """See the function `generate`."""
+        if not prompts:
+            return []
+        rows = self._checked(prompts, sampling, skills)
+        hooks, reason = forward_hooks(self.lm), unsupported_reason(self.model)
+        padded, completions = bool(reason) or hooks.decodes, dict[int, list[int]]()
+        bytes_of = partial(row_bytes, self.lm, new_tokens=sampling.max_new_tokens, padded_prefill=padded)
+        steps = sampling.max_new_tokens * -(-len(rows) // batch_size)
+
+        def finish(index: int, completion: list[int]) -> None:
             completions[index] = completion
-    return completions
+            bar.update()
+
+        def complete(indices: list[int]) -> None:
+            batch = [rows[index] for index in indices]
+            if reason:
+                done = transformers_generate(self.model, batch, sampling)
+            else:
+                done = _decode(self.lm, hooks.decoder(batch, sampling.max_new_tokens), sampling)
+            for index, completion in zip(indices, done, strict=True):
+                finish(index, completion)
+
+        with (
+            self._prepared(min(batch_size, len(rows)), steps) as backbone,
+            tqdm(total=len(rows), desc=progress, disable=progress is None, unit="row") as bar,
+        ):
+            limit = RowLimit(min(batch_size, len(rows)), bytes_of, self.lm.device)
+            if padded:
+                in_static_batches(complete, rows, limit)
+            while left := {index: row for index, row in enumerate(rows) if index not in completions}:
+                most = min(len(left), limit(min(map(len, left.values()))))
+                limit.attempt(partial(self._continuously, backbone, left, sampling, limit, finish), most)
+        return [completions[index] for index in range(len(rows))]
+
+    def stream(self, prompt: list[int], sampling: Sampling, streamer: Streamer) -> None:
+        """Generate one turn of a chat. What it begins with of the last turn is not computed again.
+
+        The model must not change between turns.
+        """
+        hooks = forward_hooks(self.lm)
+        with self._prepared(1, _PACK_FROM_STEPS) as backbone:
+            if unsupported_reason(self.model) or not hooks.is_plain:
+                transformers_generate(self.model, [prompt], sampling, streamer=streamer)
+                return
+            requests = queue_up([np.array(self._checked([prompt], sampling, None)[0])], 1, share=False)
+            batch, self._context = self._batch(hooks, backbone, sampling, self._context), None
+            streamer.put(torch.tensor(prompt))
+            for _, tokens, _ in batch.run(requests, lambda _: 1):
+                for token in tokens:
+                    streamer.put(torch.tensor([token]))
+            self._context = batch.context
+            streamer.end()
+
+    def _checked(
+        self, prompts: Sequence[list[int]], sampling: Sampling, skills: Sequence[str | None] | None
+    ) -> TokenRows:
+        """The prompts, with the marks of the model's features."""
+        if not all(prompts):
+            raise MorphError("A prompt is empty, so there is nothing to continue.")
+        if skills is not None and len(skills) != len(prompts):
+            raise MorphError(f"There are {len(skills)} skills for {len(prompts)} prompts. Give one for each.")
+        hooks = forward_hooks(self.lm)
+        rows = [hooks.mark_prompt(*pair) for pair in zip(prompts, skills or [None] * len(prompts), strict=True)]
+        if limit := position_limit(self.lm.config):
+            needed = len(hooks.expand(np.array(max(rows, key=len)))[0]) + sampling.max_new_tokens - 1
+            if needed > limit:
+                raise MorphError(
+                    f"The longest prompt and its completion need {needed} positions, and the model has {limit}."
+                )
+        return rows
+
+    def _continuously(
+        self,
+        backbone: Backbone,
+        prompts: dict[int, list[int]],
+        sampling: Sampling,
+        limit: RowLimit,
+        finish: Callable[[int, list[int]], None],
+    ) -> None:
+        hooks, indices = forward_hooks(self.lm), list(prompts)
+        batch = self._batch(hooks, backbone, sampling, None)
+        inputs = [hooks.expand(np.array(prompt))[0] for prompt in prompts.values()]
+        for row, _, finished in batch.run(queue_up(inputs, limit.limit, hooks.is_plain and not batch.graph), limit):
+            if finished:
+                finish(indices[row.index], row.completion)
+
+    def _batch(self, hooks: ForwardHooks, backbone: Backbone, sampling: Sampling, context: Context | None) -> Batch:
+        # Routing to experts has shapes that depend on the data.
+        graph = self.graph if hooks.is_plain and not fused_experts(self.lm) else None
+        return Batch(self.lm, hooks, backbone, sampling, self.drafts and hooks.is_plain and not graph, graph, context)
+
+    @contextmanager
+    def _prepared(self, rows: int, steps: int) -> Iterator[Backbone]:
+        """The model ready to decode about `rows` at once, for at most `steps`."""
+        lm = self.lm
+        if reason := unsupported_reason(self.model):
+            _log_fallback(reason)
+        else:
+            accept_layouts(lm)
+            keep_freed_memory()
+        with oom_advice(_OOM_ADVICE), inference(self.model), mixed_dtype_autocast(self.model):
+            layers: list[Group] = [(module,) for module in packing.linear_layers(lm)]
+            weights = self._choose_weights(layers, steps)
+            fused = direct_groups(lm) if weights and not reason and forward_hooks(lm).is_plain else None
+            inside = {module for group in fused or () for module in group}
+            alone = [group for group in layers if group[0] not in inside] if weights else []
+            products = self.packed.products([*alone, *(fused or ())], weights, rows) if weights else {}
+            if not reason:
+                use_lean_layers(lm)
+            try:
+                with (
+                    packing.running({group: products[group] for group in alone}),
+                    torch.autocast("cpu", enabled=False) if fused else nullcontext(),
+                ):
+                    yield DirectBackbone(lm, partial(_project, products)) if fused else partial(_run_modules, lm)
+            finally:
+                if self.graph:
+                    self.graph.reset()
+
+    def _cannot_round(self) -> str | None:
+        if os.environ.get("MORPH_TRL_FAST_PATH") == "0":
+            return "MORPH_TRL_FAST_PATH is 0"
+        if any(not parameter.is_cpu for parameter in self.lm.parameters()):
+            return "they are for a CPU, and the model is not on one"
+        if getattr(self.lm, "is_quantized", False):
+            return "the model is quantized already"
+        return None if packing.has_fbgemm() else "this build of torch has no FBGEMM kernels for this CPU"
+
+    def _choose_weights(self, layers: list[Group], steps: int) -> Weights | None:
+        """None stands for the model's own, which are exact too."""
+        if self.weights in ("16bit", "8bit"):
+            return self.weights
+        device, count = self.lm.device, sum(module.weight.numel() for (module,) in layers)
+        if steps < _PACK_FROM_STEPS and not self.packed:
+            return None
+        exact = self.weights == "exact" or os.environ.get("MORPH_TRL_EXACT_DECODING") == "1"
+        rounds = not exact and count >= _ROUND_FROM_WEIGHTS and not self._cannot_round()
+        if rounds and (self.packed or 2 * count <= free_memory(device) / 3):
+            return "16bit"
+        # Merging LoRA into 16-bit weights, or under autocast, would round the sum and change the distribution.
+        in_fp32 = all(module.weight.dtype == torch.float32 for (module,) in layers)
+        merges = in_fp32 and not torch.is_autocast_enabled(device.type) and not unsupported_reason(self.model)
+        return "exact" if merges and 4 * count <= free_memory(device) / 3 else None
+
+
+def _project(products: dict[Group, Product], group: Group, gated: bool) -> Product:
+    product = products[group]
+
+    def gate_first(x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, 1)
+        return product(silu(gate).mul_(up))
+
+    return gate_first if gated else product
+
+
+def _run_modules(
+    lm: PreTrainedModel, input_ids: Tensor, positions: Tensor, layout: Layout, wanted: Tensor | None
+) -> Tensor:
+    hidden = run_backbone(lm, positions, layout, input_ids=input_ids).last_hidden_state.flatten(0, 1)
+    return hidden if wanted is None else hidden.index_select(0, wanted)
 
 
 def unmatched_options(defaults: GenerationConfig, options: Kwargs) -> list[str]:
@@ -131,45 +287,20 @@ def _log_fallback(reason: str) -> None:
     logger.info(f"Generating with Transformers' `generate`: {reason}.")
 
 
-class _CachedDecoder:
-    """Prefills each shared prefix once, and then decodes from a `KeyValueCache`."""
-
-    def __init__(self, lm: PreTrainedModel, hooks: ForwardHooks, prompts: list[list[int]], max_new_tokens: int) -> None:
-        self.lm, self.hooks, device = lm, hooks, lm.device
-        rows = [TokenRow(hooks.expand(np.array(prompt))[0]) for prompt in prompts]
-        self.cache = KeyValueCache([len(row.tokens) for row in rows], max_new_tokens, device)
-        self.inputs = torch.tensor([int(row.tokens[-1]) for row in rows], device=device)  # each row's latest
-        states: dict[int, Tensor] = {}
-        for plan in plan_passes(rows, INFERENCE_BUDGET):
-            tokens, positions = (torch.from_numpy(x).to(device)[None] for x in (plan.tokens, plan.positions))
-            hidden = run_backbone(lm, positions, Prefill(self.cache, plan), input_ids=tokens).last_hidden_state
-            states.update(zip(plan.members, hidden[0, [path[-1] for path in plan.paths]], strict=True))
-        self.hidden = torch.stack([states[row] for row in range(len(rows))])  # [rows, hidden]
-
-    def keep(self, unfinished: list[bool]) -> list[int]:
-        kept = self.cache.keep(unfinished)
-        self.inputs = self.inputs[kept]
-        return kept
-
-    def step(self, tokens: Tensor) -> None:
-        self.inputs = self.hooks.next_inputs(tokens, self.inputs)
-        output = run_backbone(self.lm, self.cache.advance()[:, None], self.cache, input_ids=self.inputs[:, None])
-        self.hidden = output.last_hidden_state[:, 0]
-
-
-def _decode(lm: PreTrainedModel, decoder: Decoder, sampling: Sampling, bar: tqdm) -> list[list[int]]:
-    """Sample step by step. A finished row leaves the batch."""
+def _decode(lm: PreTrainedModel, decoder: Decoder, sampling: Sampling) -> list[list[int]]:
+    """Sample step by step from a feature's own decoder. A finished row leaves the batch."""
     stops, live = set(sampling.stop_ids), list(range(len(decoder.hidden)))
     completions: list[list[int]] = [[] for _ in live]
     for step in range(1, sampling.max_new_tokens + 1):
-        tokens, ids = sampling.next_tokens(lm, head_logits(lm, decoder.hidden))
+        tokens = sampling.next_tokens(head_logits(lm, decoder.hidden))
+        if min(ids := tokens.tolist()) < 0:
+            raise non_finite_error(lm, "logits are")
         for row, token in zip(live, ids, strict=True):
             completions[row].append(token)
         unfinished = [step < sampling.max_new_tokens and token not in stops for token in ids]
+        if not any(unfinished):
+            break
         if not all(unfinished):
-            bar.update(unfinished.count(False))
-            if not any(unfinished):
-                break
             kept = decoder.keep(unfinished)
             live, tokens = [live[slot] for slot in kept], tokens[kept]
         decoder.step(tokens)

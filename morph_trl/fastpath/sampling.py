@@ -54,15 +54,10 @@ class Sampling:
         point = (1 - torch.rand(len(logits), 1, dtype=torch.float64)) * cumulative[:, -1:]
         return torch.searchsorted(cumulative, point).squeeze(1)
 
-    def next_tokens(self, model: nn.Module, logits: Tensor) -> tuple[Tensor, list[int]]:
-        """Each row's token, on the device and as a list. Raises if a row's logits are not finite."""
+    def next_tokens(self, logits: Tensor) -> Tensor:
+        """Each row's token, or -1 if its logits are not finite. So the check costs no device sync of its own."""
         broken = _zero_non_finite(logits)
-        # The flag travels with the tokens, so that the check costs no device sync of its own.
-        tokens = self.draw(logits).masked_fill(broken, -1)
-        ids = tokens.tolist()
-        if min(ids) < 0:
-            raise non_finite_error(model, "logits are")
-        return tokens, ids
+        return self.draw(logits).masked_fill(broken, -1)
 
 
 @contextmanager

@@ -45,6 +45,11 @@ class ForwardHooks:
 
     collects_loss = decodes = False
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether no feature takes part, so that the backbone's inputs are the token ids."""
+        return type(self) is ForwardHooks
+
     def mark_prompt(self, ids: list[int], skill: str | None) -> list[int]:
         """The ids of a prompt to generate from, with whatever the feature stores in their high bits."""
         if skill is not None:

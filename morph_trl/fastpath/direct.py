@@ -1,0 +1,146 @@
+"""The backbone of a Llama-like model on a CPU, run without calling its modules.
+
+q, k and v are one product, and so are the gate and up projections. The last layer finishes only the tokens whose
+hidden states are wanted. At one token, Transformers' and PEFT's Python takes longer than the arithmetic does.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from morph_trl.fastpath.kernels import RMSNorm, linear_parts, use_lean_layers
+from morph_trl.fastpath.packing import Group, Product
+from morph_trl.models.architectures import architecture
+from morph_trl.models.layouts import Layout
+
+# Gives a group's product. With True, that takes the gate and up projections side by side, and gates them first.
+Project = Callable[[Group, bool], Product]
+_LLAMA_LAYERS = ("granite", "llama", "mistral", "qwen2", "qwen3", "smollm3")
+
+
+def direct_groups(lm: PreTrainedModel) -> list[Group] | None:
+    """The four groups of projections of each layer, or None if the model's own modules have to run."""
+    if lm.device.type != "cpu" or lm.config.model_type not in _LLAMA_LAYERS or lm.config.hidden_act != "silu":
+        return None
+    backbone, norms = lm.base_model, architecture(lm.config).llama_like
+    groups = [group for layer in backbone.layers for group in _groups(layer)]
+    if not all(linear_parts(module) for group in groups for module in group):
+        return None
+    embedding = set(backbone.embed_tokens.modules())  # the one module that is called
+    for name, module in backbone.named_modules():
+        if name.endswith("norm") and type(module).__name__ not in norms:  # wrapped by PEFT
+            return None
+        if module not in embedding and _is_altered(module):
+            return None
+    return groups
+
+
+def _groups(layer: nn.Module) -> list[Group]:
+    attention, mlp = layer.self_attn, layer.mlp
+    return [
+        (attention.q_proj, attention.k_proj, attention.v_proj),
+        (attention.o_proj,),
+        (mlp.gate_proj, mlp.up_proj),
+        (mlp.down_proj,),
+    ]
+
+
+def _is_altered(module: nn.Module) -> bool:
+    """Whether a feature, a library or the user has hooked or patched `module`, which a direct run would skip."""
+    own = vars(module)
+    if len(module._forward_pre_hooks) > ("attention_configs" in own) or module._forward_hooks or "_call_impl" in own:
+        return True
+    if module._backward_hooks or module._backward_pre_hooks or hasattr(module, "modules_to_save"):
+        return True
+    patch = own.get("forward")
+    unpatched = patch is None or getattr(patch, "__func__", None) is type(module).forward
+    return not unpatched and getattr(patch, "__module__", None) != use_lean_layers.__module__
+
+
+class DirectBackbone:
+    """Build it only for a model that has `direct_groups`."""
+
+    def __init__(self, lm: PreTrainedModel, project: Project) -> None:
+        self.backbone, self.norm = lm.base_model, _norm(lm.base_model.norm)
+        self.layers = [_Layer.of(layer, project) for layer in self.backbone.layers[: lm.config.num_hidden_layers]]
+
+    def __call__(self, input_ids: Tensor, positions: Tensor, layout: Layout, wanted: Tensor | None = None) -> Tensor:
+        """The last hidden states [tokens, hidden] in fp32, of all `input_ids` [rows, columns] or the flat `wanted`."""
+        x = self.backbone.embed_tokens(input_ids).flatten(0, 1).float()
+        if (multiplier := getattr(self.backbone, "embedding_multiplier", 1)) != 1:
+            x = x * multiplier
+        cos, sin = (part.unsqueeze(2) for part in self.backbone.rotary_emb(x, positions))  # [rows, columns, 1, size]
+        sin[..., : sin.shape[-1] // 2].neg_()  # so that rotating by half is one `roll`
+        for layer in self.layers:
+            run = partial(layer.run, cos, sin, layout, wanted if layer is self.layers[-1] else None)
+            x = layer.checkpoint(run, x) if layer.checkpoint else run(x)
+        return self.norm(x)
+
+
+@dataclass(frozen=True)
+class _Layer:
+    attention_norm: Product
+    qkv: Product
+    head_norms: tuple[Product, Product] | None
+    output: Product
+    mlp_norm: Product
+    gate_up: Product
+    down: Product
+    heads: tuple[int, int]  # of queries, and of keys
+    rotates: bool
+    index: int
+    settings: tuple[float, float, int | None]  # attention's scale, dropout and window
+    residual_multiplier: float
+    checkpoint: Callable[[Product, Tensor], Tensor] | None
+
+    @classmethod
+    def of(cls, layer: nn.Module, project: Project) -> "_Layer":
+        attention, (qkv, output, gate_up, down) = layer.self_attn, _groups(layer)
+        config = attention.config
+        # Mistral reads its window from the config. Llama and Granite have none, whatever their config holds.
+        window = getattr(config if config.model_type == "mistral" else attention, "sliding_window", None)
+        recomputes = layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()
+        return cls(
+            _norm(layer.input_layernorm),
+            project(qkv, False),
+            (_norm(attention.q_norm), _norm(attention.k_norm)) if hasattr(attention, "q_norm") else None,
+            project(output, False),
+            _norm(layer.post_attention_layernorm),
+            project(gate_up, False),
+            project(down, True),
+            (config.num_attention_heads, config.num_key_value_heads),
+            bool(getattr(attention, "use_rope", True)),
+            attention.layer_idx,
+            (attention.scaling, attention.attention_dropout if attention.training else 0.0, window),
+            getattr(layer, "residual_multiplier", 1),
+            layer._gradient_checkpointing_func if recomputes else None,
+        )
+
+    def run(self, cos: Tensor, sin: Tensor, layout: Layout, wanted: Tensor | None, x: Tensor) -> Tensor:
+        (rows, columns, _, size), (heads, key_heads) = cos.shape, self.heads
+        qkv = self.qkv(self.attention_norm(x)).view(rows, columns, -1, size)
+        qk, value = qkv.split_with_sizes((heads + key_heads, key_heads), 2)
+        if self.head_norms:
+            parts = zip(self.head_norms, qk.float().split_with_sizes(self.heads, 2), strict=True)
+            qk = torch.cat([norm(part) for norm, part in parts], 2)
+        if self.rotates:
+            qk = (qk * cos).addcmul_(qk.roll(size // 2, 3), sin)
+        query, key = qk.transpose(1, 2).split_with_sizes(self.heads, 1)
+        mixed = layout.attend(self.index, query, key, value.transpose(1, 2), *self.settings).reshape(rows * columns, -1)
+        if wanted is not None:
+            x, mixed = x.index_select(0, wanted), mixed.index_select(0, wanted)
+        x = x.add(self.output(mixed), alpha=self.residual_multiplier)
+        return x.add(self.down(self.gate_up(self.mlp_norm(x))), alpha=self.residual_multiplier)
+
+
+def _norm(module: nn.Module) -> Product:
+    weight, epsilon = module.weight, module.variance_epsilon
+    if torch.is_grad_enabled():
+        return lambda x: RMSNorm.apply(x, weight, epsilon)
+    # x / sqrt(mean(x²) + epsilon), in the fewest operations.
+    scaled, floor = weight.float() * len(weight) ** 0.5, torch.tensor((epsilon * len(weight)) ** 0.5)
+    return lambda x: x.div(torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor)).mul_(scaled)

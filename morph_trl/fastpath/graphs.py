@@ -1,0 +1,90 @@
+"""Replaying a decoding step as a CUDA graph, which launches its kernels without Python."""
+
+import os
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from morph_trl.fastpath.agreement import TOLERANCES, relative_error
+from morph_trl.models.hardware import is_out_of_memory
+from morph_trl.utils.logging import logger
+
+SWITCH = "MORPH_TRL_CUDA_GRAPHS"
+StepFunction: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # from tokens and lengths to hidden states
+
+
+def wants_graphs(device: torch.device) -> bool:
+    return device.type == "cuda" and os.environ.get(SWITCH) == "1"
+
+
+class StepGraph:
+    """The graph of the latest shape of step. It is compared with the eager step first.
+
+    Attributes:
+        failure: Why steps run eagerly from now on, if they do.
+        replays: How many steps a graph has run.
+    """
+
+    def __init__(self) -> None:
+        self.failure: str | None = None
+        self.replays = 0
+        self._replay: StepFunction | None = None
+
+    def reset(self) -> None:
+        """Call it whenever the step's shapes change, or a tensor that it reads moves."""
+        self._replay = None
+
+    def run(self, step: StepFunction, tokens: Tensor, lengths: Tensor) -> Tensor:
+        """`step(tokens, lengths)`, which must give the same result if it runs twice."""
+        if self._replay:
+            self.replays += 1
+            return self._replay(tokens, lengths)
+        if not self.failure:
+            self.failure = self._capture(step, tokens, lengths)
+            if self.failure:
+                logger.warning(f"Decoding without CUDA graphs: {self.failure}. Unset {SWITCH}.")
+        return step(tokens, lengths)
+
+    def _capture(self, step: StepFunction, tokens: Tensor, lengths: Tensor) -> str | None:
+        expected = step(tokens, lengths)
+        try:
+            # Recorded on other tokens, so that a graph which ignores its inputs fails the comparison.
+            replay = record(step, (tokens == 0).to(tokens.dtype), lengths.clone())
+            error = relative_error(replay(tokens, lengths).float(), expected.float())
+        except RuntimeError as failure:
+            if is_out_of_memory(failure):
+                raise
+            return f"capture raised {str(failure)[:200]!r}"
+        if not error <= TOLERANCES[torch.float16][0]:  # the same kernels run on both sides
+            return f"a replayed step differs from the eager one by {error:.1e} of its norm"
+        self._replay = replay
+        return None
+
+
+def record(step: StepFunction, tokens: Tensor, lengths: Tensor) -> StepFunction:
+    """Capture `step`. The graph reads `tokens` and `lengths`, and each replay overwrites the last one's output."""
+    graph, stream, mode = torch.cuda.CUDAGraph(), torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
+    stream.wait_stream(torch.cuda.current_stream())
+    # Autocast's cached casts would outlive the graph's memory pool.
+    enabled, dtype = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+    with torch.cuda.stream(stream), torch.autocast("cuda", dtype, enabled, cache_enabled=False):
+        torch.clear_autocast_cache()
+        # A step that waits for the device cannot be captured. Find that out in the warm-up, where it is harmless.
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            step(tokens, lengths)
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+            stream.synchronize()
+        with torch.cuda.graph(graph, stream=stream):
+            output = step(tokens, lengths)
+
+    def replay(new_tokens: Tensor, new_lengths: Tensor) -> Tensor:
+        tokens.copy_(new_tokens)
+        lengths.copy_(new_lengths)
+        graph.replay()
+        return output
+
+    return replay

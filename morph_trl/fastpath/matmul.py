@@ -1,0 +1,22 @@
+"""The large matrix products of training on a CPU, in the precision that autocast asks for."""
+
+import platform
+
+import torch
+from torch import Tensor
+
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+# Below this many multiply-adds, generating a kernel for a new shape costs oneDNN more than it saves.
+_ONEDNN_FROM = 2**24
+
+
+def compute_dtype(weight: Tensor) -> torch.dtype:
+    """The dtype in which a linear layer with this CPU `weight` would multiply."""
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """x W' for CPU matrices, without autograd. `torch.mm` gives fp32 to MKL, which is slower than oneDNN on AMD."""
+    if HAS_ONEDNN and x.dtype == torch.float32 and len(x) * weight.numel() >= _ONEDNN_FROM:
+        return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
+    return x @ weight.T

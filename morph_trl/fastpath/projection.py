@@ -1,0 +1,155 @@
+"""Several frozen linear layers and their LoRA as one differentiable product, for `direct.DirectBackbone`.
+
+The joined weight is built for each use and never stored. That takes a hundredth of the product's time.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+from transformers import PreTrainedModel
+
+from morph_trl.fastpath.direct import DirectBackbone, direct_groups
+from morph_trl.fastpath.kernels import LinearParts, linear_parts
+from morph_trl.fastpath.matmul import compute_dtype, linear
+from morph_trl.fastpath.packing import Group, Product
+from morph_trl.models.common import AutogradContext
+
+
+def trainable_backbone(lm: PreTrainedModel) -> DirectBackbone | None:
+    """`lm`'s backbone as it is now, or None unless it can run directly and nothing in its layers but LoRA trains."""
+    if not direct_groups(lm):
+        return None
+    parameters = [*lm.base_model.layers.named_parameters(), *lm.base_model.norm.named_parameters()]
+    if torch.is_grad_enabled() and any(weight.requires_grad and "lora_" not in name for name, weight in parameters):
+        return None
+    return DirectBackbone(lm, _project)
+
+
+def _project(group: Group, gated: bool) -> Product:
+    layers = [parts for module in group if (parts := linear_parts(module))]
+    dtype = compute_dtype(layers[0].weight)
+    matrices = [matrix for layer in layers if layer.lora for matrix in (layer.lora.a, layer.lora.b)]
+    return lambda x: _Projection.apply(x.to(dtype), gated, layers, *matrices)
+
+
+class _Projection(torch.autograd.Function):
+    """Each layer's u W' + bias + scale (dropout(u) A') B', side by side. u is x, or silu(gate) * up if `gated`.
+
+    Only x and the low-rank activations are saved. Dropout masks are drawn again from their seeds.
+    """
+
+    @staticmethod
+    def forward(ctx: AutogradContext, x: Tensor, gated: bool, layers: list[LinearParts], *_: Tensor) -> Tensor:
+        with torch.autocast("cpu", enabled=False):
+            u = x
+            if gated:
+                gate, up = x.chunk(2, 1)
+                u = silu(gate).mul_(up)
+            out, adapters, low = (
+                linear(u, _joined([layer.weight for layer in layers], x.dtype)),
+                _Adapters(layers, x.dtype),
+                None,
+            )
+            if adapters.loras:
+                low = adapters.down(u)
+                out.addmm_(low, adapters.b.T)
+            for layer, part in zip(layers, out.split([len(layer.weight) for layer in layers], 1), strict=True):
+                if layer.bias is not None:
+                    part += layer.bias
+        ctx.save_for_backward(x, low)
+        ctx.gated, ctx.layers, ctx.seeds = gated, layers, adapters.seeds
+        return out
+
+    @staticmethod
+    def backward(ctx: AutogradContext, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        x, low = ctx.saved_tensors
+        u, d_x, gradients = x, None, []
+        with torch.autocast("cpu", enabled=False):
+            if ctx.gated:
+                gate, up = x.chunk(2, 1)
+                activated = silu(gate)
+                u = activated * up
+            if ctx.needs_input_grad[0]:
+                d_x = linear(upstream, _joined([layer.weight for layer in ctx.layers], x.dtype).T)
+            if low is not None:
+                gradients = _Adapters(ctx.layers, x.dtype, ctx.seeds).backward(upstream, u, low, d_x)
+            if ctx.gated and d_x is not None:
+                d_u, d_x = d_x, torch.empty_like(x)
+                d_gate, d_up = d_x.chunk(2, 1)
+                torch.mul(activated, d_u, out=d_up)
+                torch.ops.aten.silu_backward(d_u.mul_(up), gate, grad_input=d_gate)
+        return d_x, None, None, *gradients
+
+
+class _Adapters:
+    """The LoRAs of one group of layers, as one A [ranks, in] and one block-diagonal, scaled B [out, ranks]."""
+
+    def __init__(self, layers: list[LinearParts], dtype: torch.dtype, seeds: list[int] | None = None) -> None:
+        self.loras = [layer.lora for layer in layers if layer.lora]
+        self.seeds = seeds
+        if not self.loras:
+            return
+        if seeds is None and any(lora.dropout for lora in self.loras):
+            self.seeds = torch.randint(2**62, (len(self.loras),)).tolist()
+        self.scales = [lora.scale / (1 - lora.dropout) if lora.dropout < 1 else 0 for lora in self.loras]
+        rows = zip(layers, _slices([len(layer.weight) for layer in layers]), strict=True)
+        self.rows, self.ranks = [row for layer, row in rows if layer.lora], _slices([len(x.a) for x in self.loras])
+        self.a = _joined([lora.a for lora in self.loras], dtype)
+        self.b = self.a.new_zeros(sum(len(layer.weight) for layer in layers), len(self.a))
+        for lora, scale, row, rank in zip(self.loras, self.scales, self.rows, self.ranks, strict=True):
+            torch.mul(lora.b, scale, out=self.b[row, rank])
+
+    def down(self, u: Tensor) -> Tensor:
+        """dropout(u) A' [tokens, ranks], with a mask of its own for each LoRA."""
+        if not self.seeds:
+            return u @ self.a.T
+        return torch.cat([self._drop(i, u.clone()) @ self.a[rank].T for i, rank in enumerate(self.ranks)], 1)
+
+    def backward(self, upstream: Tensor, u: Tensor, low: Tensor, d_u: Tensor | None) -> list[Tensor]:
+        """The gradients of each A and B. That of `u` is added to `d_u`."""
+        d_low, d_b = upstream @ self.b, low.T @ upstream
+        if not self.seeds:
+            d_a = (d_low.T @ u).split([len(lora.a) for lora in self.loras])
+            if d_u is not None:
+                d_u.addmm_(d_low, self.a)
+        else:
+            d_a = tuple(d_low[:, rank].T @ self._drop(i, u.clone()) for i, rank in enumerate(self.ranks))
+            for i, rank in enumerate(self.ranks if d_u is not None else ()):
+                d_u += self._drop(i, d_low[:, rank] @ self.a[rank])
+        parts = zip(self.loras, d_a, self.scales, self.rows, self.ranks, strict=True)
+        return [x for lora, a, scale, row, rank in parts for x in (a, d_b[rank, row].T.to(lora.b.dtype) * scale)]
+
+    def _drop(self, index: int, x: Tensor) -> Tensor:
+        assert self.seeds
+        return (
+            x.view(-1)
+            .index_fill_(0, dropped_places(x.numel(), self.loras[index].dropout, self.seeds[index]), 0)
+            .view_as(x)
+        )
+
+
+def dropped_places(size: int, rate: float, seed: int) -> Tensor:
+    """The indices below `size` that dropout zeroes. Drawing the gaps between them takes `rate` times the numbers."""
+    if rate in (0, 1):
+        return torch.arange(int(size * rate))
+    count = int(size * rate + 8 * (size * rate) ** 0.5) + 32  # eight standard deviations to spare
+    uniform = torch.from_numpy(np.random.default_rng(seed).random(count, dtype=np.float32))
+    places = uniform.neg_().log1p_().div_(np.log1p(-rate)).long().add_(1).cumsum_(0).sub_(1)  # geometric gaps
+    return places[: int(torch.searchsorted(places, size))]
+
+
+def _slices(sizes: list[int]) -> list[slice]:
+    return [slice(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+
+def _joined(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    if len(weights) == 1:
+        return weights[0].to(dtype)
+    joined = weights[0].new_empty(sum(map(len, weights)), weights[0].shape[1], dtype=dtype)
+    for weight, part in zip(weights, joined.split([len(weight) for weight in weights]), strict=True):
+        part.copy_(weight)
+    return joined
