@@ -179,10 +179,13 @@ def family_tokenizer(name):
 
 def family_model(name, tokenizer=None, seed=0, **overrides):
     """A two-layer model, inside its multimodal wrapper if the family has one. `overrides` go to the text config."""
+    return build_model(FAMILIES[name], tokenizer or family_tokenizer(name), seed, **overrides)
+
+
+def build_model(family, tokenizer, seed=0, **overrides):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    family, tokenizer = FAMILIES[name], tokenizer or family_tokenizer(name)
     rows = len(tokenizer) - len(family.past_embedding.split())
     settings = SIZES | {"num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 4096, "vocab_size": rows}
     settings |= {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "pad")}

@@ -42,7 +42,7 @@ def needs_check(device: torch.device) -> bool:
 
 
 class FastPath:
-    """Wraps the forward pass that a TRL trainer has passed `model`. Check `backbone.unsupported_reason` first."""
+    """Wraps the forward pass that a TRL trainer has passed `model`. Check `unsupported_scoring_reason` first."""
 
     def __init__(
         self, model: Model, head: Head, budget: int, context: Callable[[], AbstractContextManager] = nullcontext
@@ -78,7 +78,7 @@ class FastPath:
         lm, with_gradient = self._lm, torch.is_grad_enabled()
         due = self._checked.isdisjoint({True, with_gradient}) and not hasattr(lm, FAILED_CHECK)
         if due and input_ids is not None and needs_check(lm.device):
-            real = input_ids < lm.config.vocab_size  # features store flags in the high bits of larger ids
+            real = input_ids < lm.config.get_text_config().vocab_size  # features store flags in larger ids' high bits
             if attention_mask is not None and attention_mask.shape == real.shape:
                 real &= attention_mask != 0
             if real.any():
@@ -122,7 +122,8 @@ class FastPath:
         batch = {name: passed[name] for name in _INPUTS if name in passed}
         if any(tensor.ndim != 2 for tensor in batch.values()):
             raise Irregular("its mask or positions are not of the shape [rows, columns]")
-        balance_loss = bool(kwargs.get("output_router_logits", getattr(lm.config, "output_router_logits", False)))
+        config = lm.config.get_text_config()
+        balance_loss = bool(kwargs.get("output_router_logits", getattr(config, "output_router_logits", False)))
         # Routing statistics must count every token that the plain path would route.
         whole = balance_loss or getattr(lm, "counts_routing", False)
         idle_rows = frozenset() if whole else self.idle_rows
@@ -133,7 +134,7 @@ class FastPath:
         label_mask = batch["labels"][:, 1:] != IGNORE
         loss = -scores["log_probs"].sum() / label_mask.sum().clamp(min=1)
         if balance_loss:
-            loss = loss + getattr(lm.config, "router_aux_loss_coef", 0.0) * scores["aux_loss"]
+            loss = loss + getattr(config, "router_aux_loss_coef", 0.0) * scores["aux_loss"]
         return FusedCausalLMOutput(loss=loss, label_mask=label_mask, **scores)
 
 

@@ -34,14 +34,18 @@ class Plan:
     shared: list[int]  # for each member, how many of its leading tokens an earlier member contributed
 
 
-def plan_passes(rows: Sequence[TokenRow], budget: int) -> list[Plan]:
-    """Plan non-empty `rows` in passes of at most `budget` tokens; a longer row gets a pass of its own."""
+def plan_passes(rows: Sequence[TokenRow], budget: int, count_shared: bool = False) -> list[Plan]:
+    """Plan non-empty `rows` in passes of at most `budget` tokens; a longer row gets a pass of its own.
+
+    With `count_shared`, a shared prefix counts toward the budget once for each row that has it.
+    """
     order = sorted(range(len(rows)), key=lambda i: (rows[i].first_position, rows[i].tokens.tolist()))
     shared = [0, *(_common(rows[a], rows[b]) for a, b in pairwise(order))]
+    free = [0] * len(shared) if count_shared else shared
     plans, start = [], 0
     while start < len(order):
         end, size = start + 1, len(rows[order[start]].tokens)
-        while end < len(order) and (own := len(rows[order[end]].tokens) - shared[end]) <= max(budget - size, 0):
+        while end < len(order) and (own := len(rows[order[end]].tokens) - free[end]) <= max(budget - size, 0):
             end, size = end + 1, size + own
         if end < len(order):
             # A cut computes the prefix that spans it twice, so cut between groups and not inside one.

@@ -1,5 +1,6 @@
 """Per-token scores of a padded or packed batch, computed from row plans. They equal those of TRL's fused forward."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,10 +18,11 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from morph_trl.data.masks import IGNORE
 from morph_trl.fastpath.allocator import fits_the_heap, keep_freed_memory
 from morph_trl.fastpath.attention import TreeLayout
-from morph_trl.fastpath.backbone import unsupported_reason
+from morph_trl.fastpath.backbone import unsupported_scoring_reason
 from morph_trl.fastpath.head import Head
+from morph_trl.fastpath.mixers import mixer_kwargs
 from morph_trl.fastpath.plan import Plan, TokenRow, plan_passes
-from morph_trl.models.architectures import architecture
+from morph_trl.models.architectures import architecture, is_recurrent, towers
 from morph_trl.models.common import AutogradContext, causal_lm, inference
 from morph_trl.models.hooks import ForwardHooks, LabelledRows, forward_hooks
 from morph_trl.models.layouts import accept_layouts, run_backbone
@@ -115,7 +117,7 @@ def score_batch(
         idle_rows: Rows to score without gradients.
         whole_rows: Also run the tokens that no score depends on.
     """
-    hooks = forward_hooks(lm)
+    hooks, config = forward_hooks(lm), lm.config.get_text_config()
     tokens, targets = input_ids.cpu().numpy(), labels.cpu().numpy()
     mask, positions = (None if x is None else x.cpu().numpy() for x in (attention_mask, position_ids))
     absolute, whole_rows = architecture(lm.config).absolute_positions, whole_rows or balance_loss or hooks.collects_loss
@@ -131,11 +133,11 @@ def score_batch(
     for idle in (True, False):
         training = torch.is_grad_enabled() and not idle
         part = [span for span in spans if (span.batch_row in idle_rows) == idle]
-        plans = plan_passes([span.row for span in part], budget if training else INFERENCE_BUDGET)
+        plans = plan_passes([span.row for span in part], budget if training else INFERENCE_BUDGET, is_recurrent(lm))
         # Only the largest pass keeps its activations. It runs last, so that the backward pass frees them first.
         plans.sort(key=lambda plan: len(plan.tokens))
         if plans and device.type == "cpu":
-            hidden_bytes = len(plans[-1].tokens) * lm.config.hidden_size * 4
+            hidden_bytes = len(plans[-1].tokens) * config.hidden_size * 4
             keep_freed_memory(fits_the_heap(hidden_bytes, training and lm.is_activation_checkpointing))
         for plan in plans:
             members = [part[member] for member in plan.members]
@@ -151,10 +153,13 @@ def score_batch(
         values = torch.cat([score[name] for score in scores])
         result[name] = values.new_zeros(len(tokens) * width).index_put((torch.cat(places),), values).view(-1, width)
     if balance_loss:
-        result["aux_loss"] = load_balancing_loss(lm.config, router_logits)
+        routed = bool(router_logits[0])  # a dense Granite 4 has the config of a mixture of experts, and no router
+        result["aux_loss"] = load_balancing_loss(config, router_logits) if routed else torch.zeros((), device=device)
     if torch.is_grad_enabled() and not result["log_probs"].requires_grad and idle_rows:
         # The optimizer's moments decay on a zero gradient but not on a missing one, and DDP waits for every gradient.
-        result["log_probs"] = result["log_probs"] + sum(p.flatten()[:0].sum() for p in lm.parameters())
+        unused = {p for name in towers(lm) for p in lm.base_model.get_submodule(name).parameters()}
+        zero = sum(p.flatten()[:0].sum() for p in lm.parameters() if p not in unused)
+        result["log_probs"] = result["log_probs"] + zero
     return result
 
 
@@ -186,12 +191,20 @@ def _score_pass(
         checkpoint(run, inputs, use_reentrant=False) if must_free and not early else run(inputs)
     )
     if len(targets):
-        scores = head.score(lm, states, targets)
+        scores = head.score(_with_text_config(lm), states, targets)
     else:  # empty, but part of the graph
         scores = {name: targets.bool() if name == "is_top1" else states.float().sum(1) for name in head.outputs}
     with_loss = [path for span, path in paths if hooks.collects_loss and span.has_loss(hooks)]
     auxiliary = hooks.pass_loss(kwargs, with_loss, inputs, detach=early) if with_loss else 0.0
     return _backward_early(lm, scores, auxiliary) if early else scores, router_logits
+
+
+def _with_text_config(lm: PreTrainedModel) -> PreTrainedModel:
+    """`lm`, or a shallow copy of a multimodal wrapper under the config that holds the logits' scale and soft cap."""
+    if (config := lm.config.get_text_config()) is not lm.config:
+        lm = copy.copy(lm)
+        lm.config = config
+    return lm
 
 
 def _forward(
@@ -201,13 +214,14 @@ def _forward(
     device = inputs.device
     kwargs = hooks.pass_kwargs() | ({} if routed is None else {"output_router_logits": True})
     positions = torch.from_numpy(plan.positions).to(device)
-    output = run_backbone(lm, positions[None], TreeLayout(plan, device), input_ids=inputs[None], **kwargs)
+    layout, for_mixers = TreeLayout(plan, device), mixer_kwargs(lm, plan, device)
+    output = run_backbone(lm, positions[None], layout, input_ids=inputs[None], **for_mixers, **kwargs)
     states = output.last_hidden_state.squeeze(0).index_select(0, scored)  # [scored, hidden]
     if routed is None:
         return states, [], kwargs
     # The balance loss counts a shared token once for each row that has it.
     index = torch.from_numpy(routed).to(device)
-    return states, [logits.flatten(0, -2).index_select(0, index) for logits in output.router_logits], kwargs
+    return states, [logits.flatten(0, -2).index_select(0, index) for logits in output.router_logits or ()], kwargs
 
 
 def _backward_early(lm: PreTrainedModel, scores: dict[str, Tensor], auxiliary: Tensor | float) -> dict[str, Tensor]:
@@ -240,7 +254,7 @@ def sequence_log_probs(model: Model, rows: LabelledRows, batch_size: int = 16) -
     hooks = forward_hooks(lm)
     if (sums := hooks.sequence_log_probs(rows, batch_size)) is not None:
         return sums
-    if fast := unsupported_reason(model) is None:
+    if fast := unsupported_scoring_reason(model) is None:
         accept_layouts(lm)
     pairs, sums = [(hooks.mark_row(row["input_ids"], row["labels"]), row["labels"]) for row in rows], []
     size = batch_size if fast else 1  # the plain path holds a row's full logits

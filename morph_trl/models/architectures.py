@@ -15,7 +15,11 @@ class Architecture:
     """Facts that cannot be read from a model's config or modules.
 
     Attributes:
-        fast_path: Tokens interact only in causal attention. The fast path, components and latents all need that.
+        fast_path: Tokens interact only in causal attention. The sampler, components and latents all need that.
+        scoring_only: The fast path trains and scores it, also inside its multimodal wrapper. The sampler, components
+            and latents do not run it.
+        mixer: A decoder layer's attribute for the causal convolution or recurrence that it has in place of attention.
+        convolution_width_field: The config's field for how many tokens a mixer sees. None for a recurrent one.
         fp16_safe: False where the released checkpoints' activations or gradients are reported to overflow in fp16.
         absolute_positions: Learned position embeddings, so `max_position_embeddings` is a hard limit and shifting a row
             changes its logits. Rotary embeddings see only distances.
@@ -33,6 +37,9 @@ class Architecture:
     """
 
     fast_path: bool = False
+    scoring_only: bool = False
+    mixer: str | None = None
+    convolution_width_field: str | None = None
     fp16_safe: bool = True
     absolute_positions: bool = False
     fan_in_fan_out: bool = False
@@ -47,14 +54,16 @@ class Architecture:
     router: str = "gate"
 
 
+_LFM2 = Architecture(scoring_only=True, mixer="conv", convolution_width_field="conv_L_cache")
+_QWEN3_5 = Architecture(scoring_only=True, mixer="linear_attn", fp16_safe=False)
 # By the `model_type` of the language model, which in a multimodal checkpoint is that of `text_config`.
 KNOWN = {
     "gemma": Architecture(fast_path=True),
     "gemma2": Architecture(fp16_safe=False),
     "gemma3_text": Architecture(fast_path=True, fp16_safe=False),
     "gemma3n_text": Architecture(fp16_safe=False),
-    "gemma4_text": Architecture(fp16_safe=False, ollama_renderer=True),
-    "gemma4_unified_text": Architecture(ollama_renderer=True),
+    "gemma4_text": Architecture(scoring_only=True, fp16_safe=False, ollama_renderer=True),
+    "gemma4_unified_text": Architecture(scoring_only=True, ollama_renderer=True),
     "glm4": Architecture(fp16_safe=False),
     "gpt2": Architecture(fast_path=True, absolute_positions=True, fan_in_fan_out=True, layers="h", attention="attn"),
     "gpt_oss": Architecture(fp16_safe=False),
@@ -66,7 +75,11 @@ KNOWN = {
         mlp="block_sparse_moe",
         router="router",
     ),
-    "granitemoehybrid": Architecture(bypassed=("mamba.out_proj",)),
+    "granitemoehybrid": Architecture(
+        scoring_only=True, mixer="mamba", llama_like=("GraniteMoeHybridRMSNorm",), bypassed=("mamba.out_proj",)
+    ),
+    "lfm2": replace(_LFM2, llama_like=("Lfm2RMSNorm",)),
+    "lfm2_moe": replace(_LFM2, llama_like=("Lfm2MoeRMSNorm",)),
     "llama": Architecture(fast_path=True, llama_like=("LlamaRMSNorm", "LlamaMLP")),
     "mistral": Architecture(fast_path=True, llama_like=("MistralRMSNorm", "MistralMLP")),
     "mixtral": Architecture(
@@ -78,8 +91,8 @@ KNOWN = {
     "phi3": Architecture(fast_path=True, llama_like=("Phi3RMSNorm",)),
     "qwen2": Architecture(fast_path=True, llama_like=("Qwen2RMSNorm", "Qwen2MLP")),
     "qwen3": Architecture(fast_path=True, llama_like=("Qwen3RMSNorm", "Qwen3MLP")),
-    "qwen3_5_moe_text": Architecture(fp16_safe=False),
-    "qwen3_5_text": Architecture(fp16_safe=False),
+    "qwen3_5_moe_text": _QWEN3_5,
+    "qwen3_5_text": _QWEN3_5,
     "qwen3_moe": Architecture(
         fast_path=True, llama_like=("Qwen3MoeRMSNorm",), expert_count_field="num_experts", lora_on_experts=True
     ),
@@ -91,10 +104,16 @@ _UNLISTED = Architecture()
 
 
 def architecture(config: PreTrainedConfig) -> Architecture:
-    """The entry for the language model of `config`. A multimodal wrapper rules out the fast path and pruning."""
+    """The entry for the language model of `config`.
+
+    A multimodal wrapper rules out `fast_path` and pruning, and one of another family `scoring_only` too.
+    """
     text_type = config.get_text_config().model_type
     known = KNOWN.get(text_type, _UNLISTED)
-    return known if text_type == config.model_type else replace(known, fast_path=False, expert_count_field=None)
+    if text_type == config.model_type:
+        return known
+    scoring_only = known.scoring_only and text_type == f"{config.model_type}_text"
+    return replace(known, fast_path=False, scoring_only=scoring_only, expert_count_field=None)
 
 
 def position_limit(config: PreTrainedConfig) -> int | None:
@@ -104,6 +123,31 @@ def position_limit(config: PreTrainedConfig) -> int | None:
 
 def is_multimodal(config: PreTrainedConfig) -> bool:
     return hasattr(config, "vision_config")
+
+
+def text_backbone(model: PreTrainedModel) -> PreTrainedModel:
+    """The language model's backbone, without a multimodal wrapper's towers."""
+    return model.get_decoder() if is_multimodal(model.config) else model.base_model
+
+
+def mixers(model: PreTrainedModel) -> list[nn.Module]:
+    """The modules that mix tokens outside attention."""
+    known = architecture(model.config)
+    if known.mixer is None:
+        return []
+    layers = zip(getattr(text_backbone(model), known.layers), model.config.get_text_config().layer_types, strict=True)
+    return [getattr(layer, known.mixer) for layer, kind in layers if kind != "full_attention"]
+
+
+def convolution_width(config: PreTrainedConfig) -> int | None:
+    """How many tokens a mixer sees, the current one included, or None if it is not a plain convolution."""
+    field = architecture(config).convolution_width_field
+    return getattr(config.get_text_config(), field) if field else None
+
+
+def is_recurrent(model: PreTrainedModel) -> bool:
+    """Whether some mixer's output depends on all the earlier tokens of a row."""
+    return bool(mixers(model)) and convolution_width(model.config) is None
 
 
 def towers(model: PreTrainedModel) -> list[str]:

@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.utils import ModelOutput
 
+from morph_trl.models.architectures import text_backbone
 from morph_trl.utils.types import Kwargs
 
 _IMPLEMENTATION = "morph_trl"
@@ -93,9 +94,11 @@ def accept_layouts(lm: PreTrainedModel) -> None:
     An attention module reads the name of its implementation from its config. A hook picks the config on each call,
     because activation checkpointing calls the module again after the model's forward pass has returned.
     """
-    modules = [m for m in lm.modules() if hasattr(m, "is_causal") and not hasattr(m, "attention_configs")]
+    modules = [
+        m for m in text_backbone(lm).modules() if hasattr(m, "is_causal") and not hasattr(m, "attention_configs")
+    ]
     if modules:
-        ours = copy.deepcopy(lm.config)
+        ours = copy.deepcopy(lm.config.get_text_config())
         ours._attn_implementation = _IMPLEMENTATION
         for module in modules:
             module.attention_configs = (module.config, ours)

@@ -30,6 +30,12 @@ def test_each_distinct_prefix_is_computed_once(rows):
     assert len(plan.tokens) == len(prefixes)
 
 
+@given(ROWS, st.integers(1, 40))
+def test_shared_prefixes_can_count_toward_the_budget(rows, budget):
+    for plan in plan_passes(rows, budget, count_shared=True):
+        assert len(plan.members) == 1 or sum(map(len, plan.paths)) <= budget
+
+
 def test_passes_end_between_groups():
     rows = [TokenRow(np.array([group] * 40 + [member] * 10)) for member in range(10, 14) for group in range(3)]
     plans = plan_passes(rows, budget=140)  # a group takes 80 tokens, so half of a second one would fit

@@ -3,22 +3,23 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import PromptTuningConfig, get_peft_model
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from morph_trl.fastpath import attention, head
+from morph_trl.fastpath import attention, head, mixers
 from morph_trl.fastpath.attention import TreeLayout
-from morph_trl.fastpath.backbone import unsupported_reason
+from morph_trl.fastpath.backbone import unsupported_reason, unsupported_scoring_reason
 from morph_trl.fastpath.head import Head
 from morph_trl.fastpath.kernels import use_lean_layers
 from morph_trl.fastpath.plan import TokenRow, plan_passes
 from morph_trl.fastpath.scoring import Irregular, score_batch, sequence_log_probs
-from morph_trl.models.architectures import ARCHITECTURES
+from morph_trl.models.architectures import ARCHITECTURES, KNOWN, towers
 from morph_trl.models.layouts import accept_layouts
-from tests.fastpath.models import varied_model
+from tests.families import family_model
+from tests.fastpath.models import SCORING_ONLY, scoring_only_model, varied_model
 from tests.tiny import DEVICE, tiny_model
 from tests.trainers.sides import CLOSE, with_lora
 
@@ -34,13 +35,16 @@ def plain(model, tokens, labels, mask):
 
 def gradients(model, scores):
     weights = torch.linspace(-1, 1, scores.numel(), device=scores.device).view_as(scores)
-    return torch.autograd.grad((scores * weights).sum(), [p for p in model.parameters() if p.requires_grad])
+    unused = tuple(f"model.{name}." for name in towers(model))
+    trained = [p for name, p in model.named_parameters() if p.requires_grad and not name.startswith(unused)]
+    return torch.autograd.grad((scores * weights).sum(), trained)
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("arch", [*ARCHITECTURES, *SCORING_ONLY])
 @pytest.mark.parametrize("lora", [False, True])
 def test_every_listed_architecture_is_exact(arch, lora):
-    model = with_lora(varied_model(arch), target_modules="all-linear").get_base_model() if lora else varied_model(arch)
+    model = scoring_only_model(arch) if arch in SCORING_ONLY else varied_model(arch)
+    model = with_lora(model, target_modules="all-linear").get_base_model() if lora else model
     model, batch = model.to(DEVICE), [x.to(DEVICE) for x in (TOKENS, LABELS, MASK)]
     expected = plain(model, *batch)
     expected_gradients = gradients(model, expected)
@@ -52,28 +56,77 @@ def test_every_listed_architecture_is_exact(arch, lora):
     torch.testing.assert_close(plain(model, *batch), expected, **CLOSE)
 
 
+def test_every_scoring_only_architecture_has_a_test_model():
+    tested = {family.model_type for family in SCORING_ONLY.values()}
+    assert tested == {name for name, known in KNOWN.items() if known.scoring_only}
+
+
 WINDOWED = tiny_model("mistral", initializer_range=0.1).to(DEVICE)
 accept_layouts(WINDOWED)
 
 
-@given(
-    st.lists(
-        st.tuples(st.integers(0, 3), st.lists(st.integers(3, 4), min_size=2, max_size=12)), min_size=1, max_size=6
-    ),
-    st.integers(1, 40),
-    st.sampled_from([(1, 2), (6, 512), (96, 512)]),
+PADDED_ROWS = st.lists(
+    st.tuples(st.integers(0, 3), st.lists(st.integers(3, 4), min_size=2, max_size=12)), min_size=1, max_size=6
 )
-def test_any_padding_sharing_budget_and_blocking_gives_the_plain_scores(rows, budget, blocking):
+
+
+def padded_batch(rows):
+    """Tokens, labels and mask, from each row's left padding and tokens."""
     tokens, mask = torch.zeros(2, len(rows), 15, dtype=torch.long)
     for index, (left, row) in enumerate(rows):
         tokens[index, left : left + len(row)], mask[index, left : left + len(row)] = torch.tensor(row), 1
     tokens, mask = tokens.to(DEVICE), mask.to(DEVICE)
-    labels = tokens.masked_fill(mask.cumsum(1) * mask < 2, -100)
+    return tokens, tokens.masked_fill(mask.cumsum(1) * mask < 2, -100), mask
+
+
+@given(PADDED_ROWS, st.integers(1, 40), st.sampled_from([(1, 2), (6, 512), (96, 512)]))
+def test_any_padding_sharing_budget_and_blocking_gives_the_plain_scores(rows, budget, blocking):
+    tokens, labels, mask = padded_batch(rows)
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
         patch.setattr(attention, "_MERGED_QUERIES", blocking[0])
         patch.setattr(attention, "_LONG", blocking[1])
         found = score_batch(WINDOWED, Head(), budget, tokens, labels, mask)["log_probs"]
         torch.testing.assert_close(found, plain(WINDOWED, tokens, labels, mask), **CLOSE)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "lfm2", "granite4"])
+def test_any_padding_sharing_and_budget_gives_the_plain_scores_through_mixers(name, monkeypatch):
+    model = scoring_only_model(name).to(DEVICE)
+    accept_layouts(model)
+
+    @settings(max_examples=25)
+    @given(PADDED_ROWS, st.integers(1, 60), st.sampled_from([0, 4, 2048]))
+    def check(rows, budget, padding):
+        monkeypatch.setattr(mixers, "_CPU_PADDING", padding)
+        batch = padded_batch(rows)
+        with torch.no_grad():
+            found = score_batch(model, Head(), budget, *batch)["log_probs"]
+            torch.testing.assert_close(found, plain(model, *batch), **CLOSE)
+
+    check()
+
+
+@pytest.mark.parametrize(
+    ("width", "device", "shapes"),
+    [
+        (3, "cpu", [(1, 100 + 10 + 30 + 3 * 2)]),
+        (None, "cpu", [(2, 100), (1, 30)]),
+        (None, "meta", [(3, 100)]),
+    ],
+)
+def test_a_convolution_repeats_only_its_width_and_recurrent_rows_share_calls(width, device, shapes):
+    rows = [[1] * 100, [1] * 80 + [2] * 10, [3] * 30]
+    (plan,) = plan_passes([TokenRow(np.array(row)) for row in rows], 999)
+    assert mixers.mixer_layout(plan, width, torch.device(device)).shapes == shapes
+
+
+@pytest.mark.parametrize(("name", "passes"), [("lfm2", [15]), ("granite4", [9, 11])])
+def test_the_budget_counts_a_prefix_as_often_as_recurrent_layers_run_it(name, passes):
+    model, sizes = scoring_only_model(name), []
+    accept_layouts(model)
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: sizes.append(args[0].numel()))
+    score_batch(model, Head(), 16, TOKENS, LABELS, MASK)
+    assert sizes == passes
 
 
 @pytest.mark.parametrize("mask", [[[0, 0, 1, 1]], [[1, 0, 1, 1]]])
@@ -204,9 +257,18 @@ def test_obstacles():
     assert "rotary" in unsupported_reason(tiny_model(rope_parameters=rope))
 
 
-@pytest.mark.parametrize("arch", ["llama", "gemma2"])
+def test_obstacles_to_scoring_only():
+    assert unsupported_scoring_reason(scoring_only_model("gemma4_moe")) is None
+    assert "scoring only" in unsupported_reason(scoring_only_model("gemma4_moe"))
+    assert "not causal" in unsupported_scoring_reason(scoring_only_model("gemma4", use_bidirectional_attention="all"))
+    assert "biases" in unsupported_scoring_reason(scoring_only_model("lfm2", conv_bias=True))
+    assert "biases" in unsupported_scoring_reason(scoring_only_model("granite4", mamba_proj_bias=True))
+    assert "not among" in unsupported_scoring_reason(family_model("gemma3_vision"))
+
+
+@pytest.mark.parametrize("arch", ["llama", "gemma2", "qwen3_5", "gemma4", "lfm2", "granite4"])
 def test_sequence_log_probs(arch):
-    model = tiny_model(arch)
+    model = scoring_only_model(arch) if arch in SCORING_ONLY else tiny_model(arch)
     rows = [
         {"input_ids": t[m == 1].tolist(), "labels": y[m == 1].tolist()}
         for t, y, m in zip(TOKENS, LABELS, MASK, strict=True)
