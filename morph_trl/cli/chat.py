@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from typing import TextIO
+from typing import TextIO, get_args
 
 from transformers import set_seed
 
@@ -14,6 +14,7 @@ from morph_trl.cli.flags import add_loading_flags, add_tool_flags
 from morph_trl.evaluation.completions import Decoding
 from morph_trl.evaluation.conversation import Conversation
 from morph_trl.evaluation.hooks import FeatureOptions
+from morph_trl.fastpath.packing import Weights
 from morph_trl.models import loading
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger, printable
@@ -38,6 +39,11 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--temperature", type=float, default=0.0, help="default: 0 (greedy)")
     parser.add_argument("--max_new_tokens", type=int, default=512, help="of one answer (default: 512)")
     parser.add_argument("--seed", type=int, default=0, help="for sampling (default: 0)")
+    parser.add_argument(
+        "--decode_weights",
+        choices=get_args(Weights),
+        help="on a CPU: 8bit is the fastest, and exact the slowest (default: 16bit, where that is faster)",
+    )
     add_tool_flags(parser)
     add_loading_flags(parser)
     try:
@@ -56,10 +62,11 @@ def _chat(args: argparse.Namespace) -> None:
     tokenizer = loading.load_tokenizer(args.model, trust_remote_code=args.trust_remote_code)
     attached = {"document": args.document, "images": args.image, "videos": args.video}
     options = FeatureOptions(tools=args.tools, max_tool_calls=args.max_tool_calls, skill=args.skill, **attached)
-    conversation = Conversation(args.model, tokenizer, decoding, args.system, options)
+    conversation = Conversation(args.model, tokenizer, decoding, args.system, options, args.decode_weights)
     model, _ = loading.load_model(
         args.model, dtype=args.dtype, load_in_4bit=args.load_in_4bit, trust_remote_code=args.trust_remote_code
     )
+    conversation.sampler(model)  # refuses unusable weights before the first message
     set_seed(args.seed)
     interactive = sys.stdin.isatty()
     for line in _typed_lines() if interactive else _piped_lines():

@@ -72,6 +72,8 @@ def machine_checks(folder: Path, device: torch.device) -> list[Check]:
     return [
         *checks,
         Check("grpo with the sampler", partial(sampling.in_grpo, dense, usual), NO_FAST_PATH),
+        Check("packed weights", partial(sampling.packed_weights, dense), "Set MORPH_TRL_EXACT_DECODING=1."),
+        Check("cuda graphs", partial(sampling.cuda_graphs, dense, usual), "Leave MORPH_TRL_CUDA_GRAPHS unset."),
         Check("all weights", partial(step, adapter=None), "Train an adapter: `--use_peft true`."),
         Check("8-bit optimizer", partial(training.eight_bit_optimizer, dense, usual), "Leave out `--optim`."),
         Check("resume", partial(training.resume, dense, usual), "Do not rely on `--resume_from_checkpoint`."),

@@ -4,14 +4,18 @@ import torch
 from peft import PeftModel
 from torch import Tensor
 
-from morph_trl.doctor.sandbox import QUESTIONS, CheckFailed, Precision, Sandbox
+from morph_trl.doctor.sandbox import QUESTIONS, CheckFailed, CheckSkipped, Precision, Sandbox
 from morph_trl.fastpath.agreement import TOLERANCES
-from morph_trl.fastpath.sampler import generate
+from morph_trl.fastpath.graphs import SWITCH, StepGraph, can_capture
+from morph_trl.fastpath.packing import Weights
+from morph_trl.fastpath.sampler import Sampler, generate
 from morph_trl.fastpath.sampling import Sampling
 from morph_trl.models.loading import load_model
 
 NO_SAMPLER = "Switch off the sampler: MORPH_TRL_FAST_PATH=0, or in GRPO `--fast_path false`."
 _STEPS, _TOP_K = 16, 3
+_GRAPH_STEPS = 80  # enough for the KV cache to grow once
+_PACKED_SLACK: dict[Weights, float] = {"16bit": 0.01, "8bit": 0.1}  # in logits
 
 
 def against_generate(sandbox: Sandbox, precision: Precision) -> str:
@@ -39,6 +43,40 @@ def against_generate(sandbox: Sandbox, precision: Precision) -> str:
     same = sum(ours == theirs for ours, theirs in zip(greedy, expected, strict=True))
     ties = "" if same == len(prompts) else ", and the rest diverge at a tie within rounding"
     return f"{same} of {len(prompts)} greedy completions equal `generate`'s{ties}"
+
+
+def packed_weights(sandbox: Sandbox) -> str:
+    """Greedy tokens from 16- and 8-bit weights are the model's own best, within their rounding."""
+    model, tokenizer = load_model(sandbox.adapter, dtype=torch.float32)
+    if reason := Sampler(model).cannot_round():
+        raise CheckSkipped(f"16- and 8-bit decoding is off: {reason}")
+    prompt, gaps = tokenizer.encode(QUESTIONS[0]), []
+    for weights, slack in _PACKED_SLACK.items():
+        (row,) = generate(model, [prompt], Sampling(_STEPS, []), weights=weights, drafts=False)
+        gaps.append(_below_rank(model, prompt, row, 1).max().item())
+        if not gaps[-1] <= slack:
+            raise CheckFailed(f"{weights} weights chose a token {gaps[-1]:.2g} logits below the model's best")
+    return f"greedy tokens from 16- and 8-bit weights are at most {max(gaps):.1g} logits below the model's best"
+
+
+def cuda_graphs(sandbox: Sandbox, precision: Precision) -> str:
+    """Steps replayed from a CUDA graph choose the model's own best tokens, as rows finish and the cache grows."""
+    model, tokenizer = load_model(sandbox.adapter, dtype=precision.dtype)
+    if not can_capture(model.device):
+        raise CheckSkipped("there is no CUDA device")
+    sampler, prompts = Sampler(model), [tokenizer.encode(question) for question in QUESTIONS]
+    sampler.graph = graph = StepGraph()
+    stops = [_greedy(model, prompts[0], [tokenizer.eos_token_id], _STEPS // 2)[-1]]
+    for sampling in (Sampling(_STEPS, stops), Sampling(_GRAPH_STEPS, [])):
+        rows = sampler.generate(prompts, sampling, batch_size=2)
+        if graph.failure:
+            raise CheckFailed(graph.failure)
+        gap = max(_below_rank(model, prompt, row, 1).max().item() for prompt, row in zip(prompts, rows, strict=True))
+        if not gap <= 3 * TOLERANCES[precision.dtype][0]:
+            raise CheckFailed(f"a replayed step chose a token {gap:.2g} logits below the model's best")
+    if not graph.replays:
+        raise CheckSkipped("the sampler is off")
+    return f"{graph.replays} replayed steps choose the model's best tokens. Set {SWITCH}=1 to decode with them"
 
 
 def _greedy(model: PeftModel, prompt: list[int], stops: list[int], steps: int) -> list[int]:

@@ -13,7 +13,8 @@ from morph_trl.data.tags import LANGUAGE, split_prompt
 from morph_trl.data.templates import encode_prompt, stop_token_ids, template_name
 from morph_trl.evaluation.completions import Decoding, context_length, opened_reasoning, with_template
 from morph_trl.evaluation.hooks import NO_OPTIONS, ChatFeature, FeatureOptions, feature_names
-from morph_trl.fastpath.sampler import transformers_generate
+from morph_trl.fastpath.packing import Weights
+from morph_trl.fastpath.sampler import Sampler
 from morph_trl.fastpath.sampling import Sampling
 from morph_trl.feature import hook_classes
 from morph_trl.models.hardware import oom_advice
@@ -46,6 +47,7 @@ class Conversation:
         decoding: Decoding,
         system: str | None = None,
         options: FeatureOptions = NO_OPTIONS,
+        weights: Weights | None = None,
     ) -> None:
         self.path, self.decoding, self.system, self.options = path, decoding, system, options
         self.record, self.components = saved_record(path), saved_components(path)
@@ -57,6 +59,8 @@ class Conversation:
         self.tools: list[JsonDict] = []
         self.decode: Decoder | None = None
         self.turns: list[Message] = []
+        self.weights = weights
+        self._sampler: Sampler | None = None
         names = feature_names(options, tokenizer=tokenizer, paths=[path])
         self.features = [cls(self) for cls in hook_classes(ChatFeature, names).values()]
         if not self.has_turns:
@@ -98,8 +102,14 @@ class Conversation:
         for feature in self.features:
             ids = feature.wrap_prompt(model, ids)
         with oom_advice(["start a new conversation with /clear", "load the weights with --load_in_4bit"]):
-            transformers_generate(model, [ids], Sampling(room, self.stops, self.decoding.temperature), streamer=stream)
+            self.sampler(model).stream(ids, Sampling(room, self.stops, self.decoding.temperature), stream)
         return stream
+
+    def sampler(self, model: Model) -> Sampler:
+        """The one that holds `model`'s packed weights and the KV cache of the turns so far."""
+        if self._sampler is None or self._sampler.model is not model:
+            self._sampler = Sampler(model, self.weights)
+        return self._sampler
 
     def _prompt(self, latest: list[Message], context: int | None) -> tuple[list[int], int]:
         """The prompt's ids and the answer's token budget. The oldest exchanges are dropped if the context is full."""

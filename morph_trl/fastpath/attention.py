@@ -79,7 +79,11 @@ class TreeLayout:
             return self._active_only(query, key, value, active[0], scale, dropout, window).unsqueeze(0)
         if query.is_cuda and not dropout and varlen_works(query.device, query.dtype, query.shape[-1]):
             return self._variable_length(query, key, value, scale, window).unsqueeze(0)
-        return self._blockwise(query, key, value, scale, dropout, window).unsqueeze(0)
+        if not query.is_cpu or value.dtype == torch.float32:
+            return self._blockwise(query, key, value, scale, dropout, window).unsqueeze(0)
+        with torch.autocast("cpu", enabled=False):  # the CPU kernel's backward pass is slower in 16 bits
+            output = self._blockwise(query.float(), key.float(), value.float(), scale, dropout, window)
+        return output.to(value.dtype).unsqueeze(0)
 
     def earlier(self, slot: int, x: Tensor, count: int) -> list[Tensor]:
         parents = np.zeros(x.shape[1] + 1, np.int64)  # counted from 1; 0 is the zeros before every row

@@ -13,7 +13,8 @@ from transformers import PreTrainedModel
 
 from morph_trl.fastpath import drafts
 from morph_trl.fastpath.graphs import StepGraph
-from morph_trl.fastpath.kv_cache import Context, KeyValueCache, Prefill, common_length
+from morph_trl.fastpath.kv_cache import Context, KeyValueCache, Prefill
+from morph_trl.fastpath.plan import common_length
 from morph_trl.fastpath.requests import Request
 from morph_trl.fastpath.sampling import Sampling, non_finite_error
 from morph_trl.fastpath.scoring import INFERENCE_BUDGET

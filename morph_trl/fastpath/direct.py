@@ -11,6 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.activations import ACT2FN
 
 from morph_trl.fastpath.kernels import RMSNorm, linear_parts, use_lean_layers
 from morph_trl.fastpath.packing import Group, Product
@@ -19,24 +20,25 @@ from morph_trl.models.layouts import Layout
 
 # Gives a group's product. With True, that takes the gate and up projections side by side, and gates them first.
 Project = Callable[[Group, bool], Product]
-_LLAMA_LAYERS = ("granite", "llama", "mistral", "qwen2", "qwen3", "smollm3")
 
 
 def direct_groups(lm: PreTrainedModel) -> list[Group] | None:
     """The four groups of projections of each layer, or None if the model's own modules have to run."""
-    if lm.device.type != "cpu" or lm.config.model_type not in _LLAMA_LAYERS or lm.config.hidden_act != "silu":
+    if lm.device.type != "cpu" or not architecture(lm.config).llama_layers:
         return None
-    backbone, norms = lm.base_model, architecture(lm.config).llama_like
+    backbone = lm.base_model
+    if not type(lm).__module__.startswith("transformers."):
+        return None
+    parts = [part for layer in backbone.layers for part in (layer, *layer.children(), *layer.self_attn.children())]
+    own = [backbone, backbone.norm, *(part for part in parts if not linear_parts(part))]
+    if any(type(module).__module__ != type(lm).__module__ for module in own):  # replaced, or wrapped by PEFT
+        return None
     groups = [group for layer in backbone.layers for group in _groups(layer)]
-    if not all(linear_parts(module) for group in groups for module in group):
+    activations = {type(layer.mlp.act_fn) for layer in backbone.layers}
+    if activations != {type(ACT2FN["silu"])} or not all(linear_parts(module) for group in groups for module in group):
         return None
-    embedding = set(backbone.embed_tokens.modules())  # the one module that is called
-    for name, module in backbone.named_modules():
-        if name.endswith("norm") and type(module).__name__ not in norms:  # wrapped by PEFT
-            return None
-        if module not in embedding and _is_altered(module):
-            return None
-    return groups
+    skipped = [*backbone.layers.modules(), backbone, backbone.norm]
+    return None if any(map(_is_altered, skipped)) else groups
 
 
 def _groups(layer: nn.Module) -> list[Group]:
@@ -54,7 +56,7 @@ def _is_altered(module: nn.Module) -> bool:
     own = vars(module)
     if len(module._forward_pre_hooks) > ("attention_configs" in own) or module._forward_hooks or "_call_impl" in own:
         return True
-    if module._backward_hooks or module._backward_pre_hooks or hasattr(module, "modules_to_save"):
+    if module._backward_hooks or module._backward_pre_hooks:
         return True
     patch = own.get("forward")
     unpatched = patch is None or getattr(patch, "__func__", None) is type(module).forward

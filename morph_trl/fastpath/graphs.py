@@ -15,8 +15,13 @@ SWITCH = "MORPH_TRL_CUDA_GRAPHS"
 StepFunction: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # from tokens and lengths to hidden states
 
 
+def can_capture(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def wants_graphs(device: torch.device) -> bool:
-    return device.type == "cuda" and os.environ.get(SWITCH) == "1"
+    """Graphs are off until the user, whom `morph-trl doctor` tells whether they work on this card, turns them on."""
+    return can_capture(device) and os.environ.get(SWITCH) == "1"
 
 
 class StepGraph:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from morph_trl.fastpath.attention import TreeLayout
-from morph_trl.fastpath.plan import TokenRow, plan_passes
+from morph_trl.fastpath.plan import TokenRow, common_length, plan_passes
 
 _SPARE_COLUMNS = 64
 Places: TypeAlias = list[tuple[int, np.ndarray]]  # slots, each with the flat indices of the tokens to store in it
@@ -186,10 +186,3 @@ class Prefill(TreeLayout):
             store.layer(layer, like=both)[:, slots, :, columns] = both.permute(2, 0, 1, 3).index_select(0, sources)
         if self.last:
             self.last.layers[layer] = both.index_select(2, self._last_path)
-
-
-def common_length(a: np.ndarray, b: np.ndarray) -> int:
-    """How many tokens `a` and `b` begin with alike."""
-    length = min(len(a), len(b))
-    differ = np.flatnonzero(a[:length] != b[:length])
-    return int(differ[0]) if len(differ) else length

@@ -7,6 +7,7 @@ The model's own weights are never written to, so nothing drifts however often th
 | "16bit" | fp16 | kept apart, so training it repacks nothing | FBGEMM's, with fp32 activations |
 | "8bit" | 8 bits, with a scale and a bias for each 64 | merged | the same, and `_EightBit`'s for one token |
 | "exact" | fp32 | merged | oneDNN's |
+| "bf16" | bf16 | kept apart | oneDNN's, with bf16 activations: for many rows of a run that trains in bf16 |
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,7 @@ from morph_trl.fastpath.kernels import Linear, LinearParts, linear_parts
 from morph_trl.fastpath.matmul import HAS_ONEDNN
 
 Weights: TypeAlias = Literal["16bit", "8bit", "exact"]
+Format: TypeAlias = Weights | Literal["bf16"]
 Product: TypeAlias = Callable[[Tensor], Tensor]  # [tokens, in] to [tokens, out]
 Group: TypeAlias = tuple[Linear, ...]  # layers that read the same input, and run as one product
 _BLOCK = 64
@@ -43,12 +45,13 @@ def _in_16_bits(weight: Tensor) -> Product:
     return lambda x: multiply.default(x, packed)
 
 
-def _in_fp32(weight: Tensor, rows: int) -> Product:
+def _for_onednn(weight: Tensor, rows: int) -> Product:
     if not (weight.is_cpu and HAS_ONEDNN):
         return partial(linear, weight=weight)
     # BLAS repacks the weight on every call, which is most of the work for a few rows. oneDNN takes it packed.
     packed, multiply = torch.ops.mkldnn._reorder_linear_weight(weight, rows), torch.ops.mkldnn._linear_pointwise
-    return lambda x: multiply.default(x, packed, None, "none", [], "")
+    dtype = weight.dtype
+    return lambda x: multiply.default(x.to(dtype), packed, None, "none", [], "").float()
 
 
 class _EightBit:
@@ -92,23 +95,23 @@ class PackedWeights:
     """Packs groups of layers, and keeps the 16- and 8-bit copies for as long as their weights stay the same."""
 
     def __init__(self) -> None:
-        self._kept: dict[tuple[Group, Weights], _Packed] = {}
+        self._kept: dict[tuple[Group, Format], _Packed] = {}
 
     def __len__(self) -> int:
         return len(self._kept)
 
-    def products(self, groups: Sequence[Group], weights: Weights, rows: int) -> dict[Group, Product]:
+    def products(self, groups: Sequence[Group], weights: Format, rows: int) -> dict[Group, Product]:
         """Each group's outputs side by side, with its bias and its adapter as they are now."""
         self._kept = {key: self._kept[key] for group in groups if (key := (group, weights)) in self._kept}
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # FBGEMM packs on one thread
             return dict(zip(groups, pool.map(partial(self._product, weights, rows), groups), strict=True))
 
     @torch.no_grad()
-    def _product(self, weights: Weights, rows: int, group: Group) -> Product:
+    def _product(self, weights: Format, rows: int, group: Group) -> Product:
         layers = [parts for module in group if (parts := linear_parts(module))]
-        merges = weights != "16bit"
+        merges = weights in ("8bit", "exact")
         if weights == "exact":
-            product = _in_fp32(_joined(layers, merges), rows)
+            product = _for_onednn(_joined(layers, merges), rows)
         else:
             # By content: PEFT's `merge`, and any other write to `.data`, leaves a tensor's version as it was.
             checksum = torch.cat([_checksum(layer, merges) for layer in layers])
@@ -124,9 +127,11 @@ class PackedWeights:
         return lambda x: product(x).add_(bias)
 
 
-def _pack(weight: Tensor, weights: Weights, rows: int) -> Product:
+def _pack(weight: Tensor, weights: Format, rows: int) -> Product:
+    if weights == "bf16":
+        return _for_onednn(weight.bfloat16(), rows)
     if not weight.abs().max() <= torch.finfo(torch.float16).max:  # FBGEMM would clamp it, and hide a divergence
-        return _in_fp32(weight, rows)
+        return _for_onednn(weight, rows)
     return _EightBit(weight) if weights == "8bit" else _in_16_bits(weight)
 
 
@@ -142,7 +147,7 @@ def _joined(layers: list[LinearParts], merges: bool) -> Tensor:
 
 def _checksum(layer: LinearParts, merges: bool) -> Tensor:
     tensors = [layer.weight, *([layer.lora.a, layer.lora.b * layer.lora.scale] if merges and layer.lora else [])]
-    return torch.cat([x.sum(axis, dtype=torch.float32) for x in tensors for axis in (0, 1)])
+    return torch.cat([x.sum(1).float() for x in tensors])
 
 
 def _with_lora(product: Product, layers: list[LinearParts]) -> Product:

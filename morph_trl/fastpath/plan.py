@@ -57,10 +57,13 @@ def plan_passes(rows: Sequence[TokenRow], budget: int, count_shared: bool = Fals
 
 
 def _common(a: TokenRow, b: TokenRow) -> int:
-    if a.first_position != b.first_position:
-        return 0
-    length = min(len(a.tokens), len(b.tokens))
-    differ = np.flatnonzero(a.tokens[:length] != b.tokens[:length])
+    return common_length(a.tokens, b.tokens) if a.first_position == b.first_position else 0
+
+
+def common_length(a: np.ndarray, b: np.ndarray) -> int:
+    """How many tokens `a` and `b` begin with alike."""
+    length = min(len(a), len(b))
+    differ = np.flatnonzero(a[:length] != b[:length])
     return int(differ[0]) if len(differ) else length
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from morph_trl.fastpath.kv_cache import Prefix, common_length
+from morph_trl.fastpath.kv_cache import Prefix
+from morph_trl.fastpath.plan import common_length
 
 # Attention over a shared prefix is a second call. It pays once it saves reading this many tokens in a step.
 _SHARE_FROM_TOKENS = 512

@@ -24,12 +24,12 @@ from morph_trl.fastpath.decoding import Backbone, Batch
 from morph_trl.fastpath.direct import DirectBackbone, direct_groups
 from morph_trl.fastpath.kernels import use_lean_layers
 from morph_trl.fastpath.kv_cache import Context
-from morph_trl.fastpath.packing import Group, PackedWeights, Product, Weights
+from morph_trl.fastpath.packing import Format, Group, PackedWeights, Product, Weights
 from morph_trl.fastpath.requests import queue_up
 from morph_trl.fastpath.sampling import Sampling, finite_logits, mixed_dtype_autocast, non_finite_error
 from morph_trl.models.architectures import fused_experts, position_limit
 from morph_trl.models.common import causal_lm, head_logits, inference
-from morph_trl.models.hardware import free_memory, oom_advice
+from morph_trl.models.hardware import cpu_has_bf16, free_memory, oom_advice
 from morph_trl.models.hooks import Decoder, ForwardHooks, forward_hooks
 from morph_trl.models.layouts import Layout, accept_layouts, run_backbone
 from morph_trl.utils.errors import MorphError
@@ -40,6 +40,7 @@ from morph_trl.utils.types import Kwargs, Model
 _PACK_FROM_STEPS = 12
 # Fewer weights than this stay in the processor's cache, and gain nothing from rounding.
 _ROUND_FROM_WEIGHTS = 2**23
+_BF16_FROM_ROWS = 16  # from here the arithmetic takes longer than reading the weights
 _OOM_ADVICE = ["generate fewer tokens, or shorten the prompts: one row does not fit", "load the weights in 4 bits"]
 # Settings of `generate` that `Sampling` carries, or that do not change the distribution.
 _MATCHED = {
@@ -99,7 +100,7 @@ class Sampler:
         if weights not in (None, *get_args(Weights)):
             raise MorphError(f"weights must be one of {', '.join(get_args(Weights))}, not {weights!r}.")
         self.model, self.lm, self.weights, self.drafts = model, causal_lm(model), weights, drafts
-        if weights in ("16bit", "8bit") and (reason := self._cannot_round()):
+        if weights in ("16bit", "8bit") and (reason := self.cannot_round()):
             raise MorphError(f"Cannot decode with {weights} weights: {reason}.")
         self.packed = PackedWeights()
         self.graph = graphs.StepGraph() if graphs.wants_graphs(self.lm.device) else None
@@ -136,7 +137,7 @@ class Sampler:
                 finish(index, completion)
 
         with (
-            self._prepared(min(batch_size, len(rows)), steps) as backbone,
+            self.prepared(min(batch_size, len(rows)), steps) as backbone,
             tqdm(total=len(rows), desc=progress, disable=progress is None, unit="row") as bar,
         ):
             limit = RowLimit(min(batch_size, len(rows)), bytes_of, self.lm.device)
@@ -153,7 +154,7 @@ class Sampler:
         The model must not change between turns.
         """
         hooks = forward_hooks(self.lm)
-        with self._prepared(1, _PACK_FROM_STEPS) as backbone:
+        with self.prepared(1, _PACK_FROM_STEPS) as backbone:
             if unsupported_reason(self.model) or not hooks.is_plain:
                 transformers_generate(self.model, [prompt], sampling, streamer=streamer)
                 return
@@ -205,7 +206,7 @@ class Sampler:
         return Batch(self.lm, hooks, backbone, sampling, self.drafts and hooks.is_plain and not graph, graph, context)
 
     @contextmanager
-    def _prepared(self, rows: int, steps: int) -> Iterator[Backbone]:
+    def prepared(self, rows: int, steps: int) -> Iterator[Backbone]:
         """The model ready to decode about `rows` at once, for at most `steps`."""
         lm = self.lm
         if reason := unsupported_reason(self.model):
@@ -215,7 +216,7 @@ class Sampler:
             keep_freed_memory()
         with oom_advice(_OOM_ADVICE), inference(self.model), mixed_dtype_autocast(self.model):
             layers: list[Group] = [(module,) for module in packing.linear_layers(lm)]
-            weights = self._choose_weights(layers, steps)
+            weights = self._choose_weights(layers, rows, steps)
             fused = direct_groups(lm) if weights and not reason and forward_hooks(lm).is_plain else None
             inside = {module for group in fused or () for module in group}
             alone = [group for group in layers if group[0] not in inside] if weights else []
@@ -226,13 +227,15 @@ class Sampler:
                 with (
                     packing.running({group: products[group] for group in alone}),
                     torch.autocast("cpu", enabled=False) if fused else nullcontext(),
+                    torch.inference_mode() if fused else nullcontext(),
                 ):
                     yield DirectBackbone(lm, partial(_project, products)) if fused else partial(_run_modules, lm)
             finally:
                 if self.graph:
                     self.graph.reset()
 
-    def _cannot_round(self) -> str | None:
+    def cannot_round(self) -> str | None:
+        """Why there can be no 16- or 8-bit weights, or None if there can."""
         if os.environ.get("MORPH_TRL_FAST_PATH") == "0":
             return "MORPH_TRL_FAST_PATH is 0"
         if any(not parameter.is_cpu for parameter in self.lm.parameters()):
@@ -241,7 +244,7 @@ class Sampler:
             return "the model is quantized already"
         return None if packing.has_fbgemm() else "this build of torch has no FBGEMM kernels for this CPU"
 
-    def _choose_weights(self, layers: list[Group], steps: int) -> Weights | None:
+    def _choose_weights(self, layers: list[Group], rows: int, steps: int) -> Format | None:
         """None stands for the model's own, which are exact too."""
         if self.weights in ("16bit", "8bit"):
             return self.weights
@@ -249,9 +252,10 @@ class Sampler:
         if steps < _PACK_FROM_STEPS and not self.packed:
             return None
         exact = self.weights == "exact" or os.environ.get("MORPH_TRL_EXACT_DECODING") == "1"
-        rounds = not exact and count >= _ROUND_FROM_WEIGHTS and not self._cannot_round()
+        rounds = not exact and count >= _ROUND_FROM_WEIGHTS and not self.cannot_round()
         if rounds and (self.packed or 2 * count <= free_memory(device) / 3):
-            return "16bit"
+            in_bf16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+            return "bf16" if in_bf16 and rows >= _BF16_FROM_ROWS and cpu_has_bf16() else "16bit"
         # Merging LoRA into 16-bit weights, or under autocast, would round the sum and change the distribution.
         in_fp32 = all(module.weight.dtype == torch.float32 for (module,) in layers)
         merges = in_fp32 and not torch.is_autocast_enabled(device.type) and not unsupported_reason(self.model)

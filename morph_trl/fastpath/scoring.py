@@ -22,6 +22,7 @@ from morph_trl.fastpath.backbone import unsupported_scoring_reason
 from morph_trl.fastpath.head import Head
 from morph_trl.fastpath.mixers import mixer_kwargs
 from morph_trl.fastpath.plan import Plan, TokenRow, plan_passes
+from morph_trl.fastpath.projection import trainable_backbone
 from morph_trl.models.architectures import architecture, is_recurrent, towers
 from morph_trl.models.common import AutogradContext, causal_lm, inference
 from morph_trl.models.hooks import ForwardHooks, LabelledRows, forward_hooks
@@ -215,6 +216,8 @@ def _forward(
     kwargs = hooks.pass_kwargs() | ({} if routed is None else {"output_router_logits": True})
     positions = torch.from_numpy(plan.positions).to(device)
     layout, for_mixers = TreeLayout(plan, device), mixer_kwargs(lm, plan, device)
+    if hooks.is_plain and routed is None and (backbone := trainable_backbone(lm)):
+        return backbone(inputs[None], positions[None], layout, scored).to(lm.dtype), [], kwargs
     output = run_backbone(lm, positions[None], layout, input_ids=inputs[None], **for_mixers, **kwargs)
     states = output.last_hidden_state.squeeze(0).index_select(0, scored)  # [scored, hidden]
     if routed is None:

@@ -25,6 +25,7 @@ class Architecture:
             changes its logits. Rotary embeddings see only distances.
         fan_in_fan_out: Linear layers are `Conv1D`, for which LoRA needs the option of this name.
         llama_like: Names of the norm and MLP classes that compute what Llama's do, and so can use `fastpath.kernels`.
+        llama_layers: Its whole decoder layer is Llama's, but for the differences that `fastpath.direct` knows.
         expert_count_field: The config's field for the number of routed experts in a layer. Experts can be observed and
             pruned only where this is set.
         lora_on_experts: PEFT counts the fused experts among the linear layers, under the names in `EXPERT_TARGETS`.
@@ -44,6 +45,7 @@ class Architecture:
     absolute_positions: bool = False
     fan_in_fan_out: bool = False
     llama_like: tuple[str, ...] = ()
+    llama_layers: bool = False
     expert_count_field: str | None = None
     lora_on_experts: bool = False
     bypassed: tuple[str, ...] = ()
@@ -67,7 +69,7 @@ KNOWN = {
     "glm4": Architecture(fp16_safe=False),
     "gpt2": Architecture(fast_path=True, absolute_positions=True, fan_in_fan_out=True, layers="h", attention="attn"),
     "gpt_oss": Architecture(fp16_safe=False),
-    "granite": Architecture(fast_path=True, llama_like=("GraniteRMSNorm", "GraniteMLP")),
+    "granite": Architecture(fast_path=True, llama_like=("GraniteRMSNorm", "GraniteMLP"), llama_layers=True),
     "granitemoe": Architecture(
         fast_path=True,
         llama_like=("GraniteMoeRMSNorm",),
@@ -80,8 +82,8 @@ KNOWN = {
     ),
     "lfm2": replace(_LFM2, llama_like=("Lfm2RMSNorm",)),
     "lfm2_moe": replace(_LFM2, llama_like=("Lfm2MoeRMSNorm",)),
-    "llama": Architecture(fast_path=True, llama_like=("LlamaRMSNorm", "LlamaMLP")),
-    "mistral": Architecture(fast_path=True, llama_like=("MistralRMSNorm", "MistralMLP")),
+    "llama": Architecture(fast_path=True, llama_like=("LlamaRMSNorm", "LlamaMLP"), llama_layers=True),
+    "mistral": Architecture(fast_path=True, llama_like=("MistralRMSNorm", "MistralMLP"), llama_layers=True),
     "mixtral": Architecture(
         fast_path=True, llama_like=("MixtralRMSNorm",), expert_count_field="num_local_experts", lora_on_experts=True
     ),
@@ -89,14 +91,14 @@ KNOWN = {
     "olmo2": Architecture(fast_path=True),
     "olmoe": Architecture(fast_path=True, expert_count_field="num_experts", lora_on_experts=True),
     "phi3": Architecture(fast_path=True, llama_like=("Phi3RMSNorm",)),
-    "qwen2": Architecture(fast_path=True, llama_like=("Qwen2RMSNorm", "Qwen2MLP")),
-    "qwen3": Architecture(fast_path=True, llama_like=("Qwen3RMSNorm", "Qwen3MLP")),
+    "qwen2": Architecture(fast_path=True, llama_like=("Qwen2RMSNorm", "Qwen2MLP"), llama_layers=True),
+    "qwen3": Architecture(fast_path=True, llama_like=("Qwen3RMSNorm", "Qwen3MLP"), llama_layers=True),
     "qwen3_5_moe_text": _QWEN3_5,
     "qwen3_5_text": _QWEN3_5,
     "qwen3_moe": Architecture(
         fast_path=True, llama_like=("Qwen3MoeRMSNorm",), expert_count_field="num_experts", lora_on_experts=True
     ),
-    "smollm3": Architecture(fast_path=True, llama_like=("SmolLM3RMSNorm", "SmolLM3MLP")),
+    "smollm3": Architecture(fast_path=True, llama_like=("SmolLM3RMSNorm", "SmolLM3MLP"), llama_layers=True),
 }
 ARCHITECTURES = tuple(name for name, known in KNOWN.items() if known.fast_path)  # those of the fast path
 EXPERT_TARGETS = ("w1", "w2", "w3", "gate_proj", "up_proj", "down_proj")

@@ -31,6 +31,11 @@ def pick_precision(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
+def cpu_has_bf16() -> bool:
+    """Whether oneDNN can multiply bf16 with this CPU's own instructions: AVX-512 BF16, which every CPU with AMX has."""
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
 def model_precision(device: torch.device, config: PreTrainedConfig) -> torch.dtype:
     """The device's precision, but fp32 instead of fp16 for an architecture that overflows in fp16."""
     dtype = pick_precision(device)

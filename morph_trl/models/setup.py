@@ -93,7 +93,7 @@ def set_up_tokenizer(init_kwargs: Kwargs, source: str) -> None:
     tokens = untrained_tokens(tokenizer, source, size, _rows(init_kwargs), options["trust_remote_code"])
     if (
         len(tokenizer) > size
-        and (checkpoint := _resume_checkpoint(args))
+        and (checkpoint := resume_checkpoint(args))
         and grew_vocabulary(checkpoint, size, len(tokenizer))
     ):
         tokens = tokens or list(range(size, len(tokenizer)))  # earlier versions grew it for unused tokens too
@@ -120,7 +120,7 @@ def set_up_lora_targets(init_kwargs: Kwargs) -> None:
     check_head(peft_config)
     model = None if isinstance(init_kwargs["model"], str) else init_kwargs["model"]
     # A checkpoint of an earlier version has those layers in its optimizer state.
-    if not (checkpoint := _resume_checkpoint(init_kwargs["args"])) or adapter_config(checkpoint).get("exclude_modules"):
+    if not (checkpoint := resume_checkpoint(init_kwargs["args"])) or adapter_config(checkpoint).get("exclude_modules"):
         init_kwargs["peft_config"] = peft_config = exclude_unused(peft_config, model_config(init_kwargs), model)
     if model is None and not sharding(init_kwargs["args"]):
         model = skeleton(
@@ -143,7 +143,7 @@ def prepare_for_training(model: PreTrainedModel, args: TrainingArguments, sharde
                 module.attention_dropout = 0.0
 
 
-def _resume_checkpoint(args: TrainingArguments) -> str | None:
+def resume_checkpoint(args: TrainingArguments) -> str | None:
     checkpoint = args.resume_from_checkpoint
     return str(checkpoint) if isinstance(checkpoint, str | Path) and Path(checkpoint).is_dir() else None
 

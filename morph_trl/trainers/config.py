@@ -32,7 +32,10 @@ class MorphArguments:
         default=None,
         metadata={"help": "auto, none, model, chatml, user_assistant or qa. It is saved with the tokenizer."},
     )
-    bf16: bool | None = field(default=None, metadata={"help": "Default: on for a GPU with native bf16.", **_SWITCH})
+    bf16: bool | None = field(
+        default=None,
+        metadata={"help": "Default: on for a GPU with native bf16, and for plain LoRA on a CPU with it.", **_SWITCH},
+    )
     fp16: bool | None = field(
         default=None,
         metadata={"help": "Default: on for a GPU without native bf16, unless the model overflows in fp16.", **_SWITCH},
@@ -47,6 +50,7 @@ class MorphArguments:
         precision = launched or pick_precision(device)
         # `settle_precision` may still turn a default off, once it has seen the model.
         self.default_precision = not (launched or self.bf16 or self.fp16)
+        self.may_use_cpu_bf16 = device.type == "cpu" and self.default_precision and self.bf16 is None
         if self.bf16 is None:
             self.bf16 = precision == torch.bfloat16 and not self.fp16
         if self.fp16 is None:

@@ -23,7 +23,7 @@ from morph_trl.data.reasoning import THINK, decode_completion
 from morph_trl.data.templates import encode_prompt, stop_token_ids
 from morph_trl.fastpath.groups import ROW, Batch, Regrouping, idle_rows
 from morph_trl.fastpath.head import Head
-from morph_trl.fastpath.sampler import generate, unmatched_options
+from morph_trl.fastpath.sampler import Sampler, unmatched_options
 from morph_trl.fastpath.sampling import Sampling, finite_logits
 from morph_trl.rewards.completions import open_reasoning_tag
 from morph_trl.rewards.monitor import RewardMonitor
@@ -64,7 +64,7 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
         self._replaying = False  # whether TRL is recomputing its metrics from stored scores
         self._rows: list[JsonDict] = []  # the rows whose prompts are being completed
         has_engine = self.use_vllm or self.use_transformers_continuous_batching
-        self._uses_sampler = self.fast_path is not None and not has_engine
+        self._sampler, self._uses_sampler = Sampler(self.model), self.fast_path is not None and not has_engine
         if self._uses_sampler and (options := unmatched_options(self.model.generation_config, self.generation_kwargs)):
             self._uses_sampler = False
             logger.info(f"Generating with Transformers' `generate`, because of {', '.join(options)}.")
@@ -157,7 +157,7 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
         sampling = Sampling(config.max_new_tokens, stops, config.temperature, config.top_k, config.top_p, min_p)
         with self.accelerator.autocast():
             self.fast_path.check(torch.tensor(prompt_ids[0]))  # the sampler shares its attention, and runs first
-            return generate(self.model, prompt_ids, sampling, batch_size=len(prompt_ids)), None, None
+            return self._sampler.generate(prompt_ids, sampling, batch_size=len(prompt_ids)), None, None
 
     def _calculate_rewards(
         self, inputs: list[JsonDict], prompts: list[Text], completions: list[Text], completion_ids_list: list[list[int]]

@@ -87,7 +87,7 @@ def test_one_logit_of_one_row_at_a_later_step_is_noticed(arch, value):
 def test_a_batch_that_runs_out_of_memory_is_halved_and_gives_the_same_text(arch, caplog):
     model = varied_model(arch).eval()
     expected, sizes = one_by_one(model, 6), watch_batches(model, fail_above=3)
-    assert generate(model, PROMPTS, Sampling(6, STOPS)) == expected
+    assert generate(model, PROMPTS, Sampling(6, STOPS), drafts=False) == expected
     assert max(sizes) == 2 and caplog.text.count("Out of memory") == 2
     assert "8 rows at once. Retrying with 4" in caplog.text
 
@@ -109,7 +109,7 @@ def test_batches_are_sized_from_free_memory(arch, monkeypatch):
     expected, sizes = one_by_one(model, 6), watch_batches(model)
     needed = batching.row_bytes(model, max(map(len, PROMPTS)), 6, padded_prefill=bool(unsupported_reason(model)))
     monkeypatch.setattr(batching, "free_memory", lambda device: 6 * needed)
-    assert generate(model, PROMPTS, Sampling(6, STOPS)) == expected and max(sizes) == 4
+    assert generate(model, PROMPTS, Sampling(6, STOPS), drafts=False) == expected and max(sizes) == 4
 
 
 def test_the_estimate_covers_the_cache_that_transformers_fills():
@@ -124,14 +124,13 @@ def test_the_estimate_covers_the_cache_that_transformers_fills():
 
 
 def test_the_cache_grows_with_the_completions_and_not_with_the_limit(monkeypatch):
-    model, advance, columns = varied_model("qwen3").eval(), KeyValueCache.advance, []
+    model, reserve, columns = varied_model("qwen3").eval(), KeyValueCache.reserve, []
 
-    def watched(cache):
-        positions = advance(cache)
-        columns.append(cache.layer(0, positions).shape[3])
-        return positions
+    def watched(cache, tokens):
+        reserve(cache, tokens)
+        columns.extend(store.shape[3] for store in cache.own.layers.values())
 
-    monkeypatch.setattr(KeyValueCache, "advance", watched)
+    monkeypatch.setattr(KeyValueCache, "reserve", watched)
     stops = STOPS[::8]
     expected = one_by_one(model, 140, stops)
     assert min(map(len, expected)) < 64 and max(map(len, expected)) > 130

@@ -49,7 +49,7 @@ def test_other_kinds_of_lora(options):
 def test_a_prefix_is_computed_once_and_ended_rows_leave():
     model, sizes = varied_model("llama"), []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, args: sizes.append(args[0].numel()))
-    completions = generate(model, PROMPTS, Sampling(14, STOPS))
+    completions = generate(model, PROMPTS, Sampling(14, STOPS), drafts=False)
     assert len({len(completion) for completion in completions}) > 2
     assert sizes[0] == len({tuple(prompt[: end + 1]) for prompt in PROMPTS for end in range(len(prompt))})
     assert sum(sizes[1:]) == sum(len(completion) - 1 for completion in completions)
