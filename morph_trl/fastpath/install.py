@@ -35,7 +35,7 @@ def _level(lm: PreTrainedModel) -> str:
     else:
         layers = "attention and short convolutions" if mixers(lm) else "attention"
         level = f"no padding, and shared prefixes computed once, as tokens mix only in {layers}"
-    return f" for scoring only: {level}. Generation uses `generate`, as the sampler has no cache for this architecture"
+    return f" for scoring only: {level}. Generation uses Transformers' `generate`"
 
 
 def _unsupported_option(trainer: Trainer, supervised: bool) -> str | None:
