@@ -46,7 +46,7 @@ def mixer_kwargs(lm: PreTrainedModel, plan: Plan, device: torch.device) -> Kwarg
         return {}
     for module in modules:
         # Not `forward`, which Transformers resets when it swaps kernels.
-        module._call_impl = MethodType(_call_mixer, module)
+        vars(module)["_call_impl"] = MethodType(_call_mixer, module)
     return {"mixer_layout": mixer_layout(plan, convolution_width(lm.config), device)}
 
 
