@@ -83,14 +83,19 @@ def test_a_peft_hook_that_we_override_still_exists(name):
 @pytest.mark.parametrize(
     ("owner", "names"),
     [
-        (torch.nn.Linear(1, 1), "_call_impl _modules _forward_hooks _forward_pre_hooks"),
+        (
+            torch.nn.Linear(1, 1),
+            "_call_impl _modules _forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks",
+        ),
+        (torch.cpu, "_is_avx512_bf16_supported"),
+        (torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu"),
         (LambdaLR(torch.optim.SGD([torch.zeros(1)]), lambda step: 1.0), "_last_lr"),
         (LlamaConfig(), "_attn_implementation"),
         (Dataset.from_dict({}), "_fingerprint"),
         (BLEU(), "_extract_corpus_statistics _compute_score_from_stats"),
         (ArgumentParser(), "_actions"),
     ],
-    ids=["module", "scheduler", "config", "dataset", "sacrebleu", "argparse"],
+    ids=["module", "cpu", "aten", "scheduler", "config", "dataset", "sacrebleu", "argparse"],
 )
 def test_the_private_attributes_of_other_objects_still_exist(owner, names):
     assert not [name for name in names.split() if not hasattr(owner, name)]

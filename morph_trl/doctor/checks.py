@@ -14,6 +14,7 @@ import torch
 
 from morph_trl.doctor import machine, model, sampling, training
 from morph_trl.doctor.sandbox import NO_FAST_PATH, CheckFailed, CheckSkipped, Precision, Sandbox, default_model
+from morph_trl.fastpath import graphs
 from morph_trl.methods import METHODS
 from morph_trl.models.hardware import pick_device, pick_precision
 from morph_trl.models.loading import load_tokenizer
@@ -68,12 +69,16 @@ def machine_checks(folder: Path, device: torch.device) -> list[Check]:
     for p in precisions:
         checks += [Check(f"{m} {p}", partial(training.step, dense, m, p), p.advice) for m in core]
         checks.append(Check(f"sampler {p}", partial(sampling.against_generate, dense, p), p.advice))
+    if device.type == "cpu":
+        advice = "Set MORPH_TRL_EXACT_DECODING=1."
+        checks.append(Check("packed weights", partial(sampling.packed_weights, dense), advice))
+    if graphs.can_capture(device):
+        advice = f"Leave {graphs.SWITCH} unset."
+        checks.append(Check("cuda graphs", partial(sampling.cuda_graphs, dense, usual), advice))
     step = partial(training.step, dense, "sft", usual)
     return [
         *checks,
         Check("grpo with the sampler", partial(sampling.in_grpo, dense, usual), NO_FAST_PATH),
-        Check("packed weights", partial(sampling.packed_weights, dense), "Set MORPH_TRL_EXACT_DECODING=1."),
-        Check("cuda graphs", partial(sampling.cuda_graphs, dense, usual), "Leave MORPH_TRL_CUDA_GRAPHS unset."),
         Check("all weights", partial(step, adapter=None), "Train an adapter: `--use_peft true`."),
         Check("8-bit optimizer", partial(training.eight_bit_optimizer, dense, usual), "Leave out `--optim`."),
         Check("resume", partial(training.resume, dense, usual), "Do not rely on `--resume_from_checkpoint`."),

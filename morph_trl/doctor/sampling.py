@@ -6,7 +6,7 @@ from torch import Tensor
 
 from morph_trl.doctor.sandbox import QUESTIONS, CheckFailed, CheckSkipped, Precision, Sandbox
 from morph_trl.fastpath.agreement import TOLERANCES
-from morph_trl.fastpath.graphs import SWITCH, StepGraph, can_capture
+from morph_trl.fastpath.graphs import SWITCH, StepGraph
 from morph_trl.fastpath.packing import Weights
 from morph_trl.fastpath.sampler import Sampler, generate
 from morph_trl.fastpath.sampling import Sampling
@@ -62,8 +62,6 @@ def packed_weights(sandbox: Sandbox) -> str:
 def cuda_graphs(sandbox: Sandbox, precision: Precision) -> str:
     """Steps replayed from a CUDA graph choose the model's own best tokens, as rows finish and the cache grows."""
     model, tokenizer = load_model(sandbox.adapter, dtype=precision.dtype)
-    if not can_capture(model.device):
-        raise CheckSkipped("there is no CUDA device")
     sampler, prompts = Sampler(model), [tokenizer.encode(question) for question in QUESTIONS]
     sampler.graph = graph = StepGraph()
     stops = [_greedy(model, prompts[0], [tokenizer.eos_token_id], _STEPS // 2)[-1]]

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from morph_trl.data.templates import apply_template
-from morph_trl.fastpath.backbone import unsupported_reason
+from morph_trl.fastpath.backbone import unsupported_scoring_reason
 from morph_trl.methods import METHODS, DatasetType
 from morph_trl.models.architectures import architecture
 from morph_trl.models.hardware import pick_device
@@ -135,7 +135,7 @@ class Sandbox:
         apply_template(tokenizer, "chatml", conversational=True)
         torch.manual_seed(0)
         model, base = self._build(tokenizer), self.folder / "base"
-        self.no_fast_path = unsupported_reason(model)
+        self.no_fast_path = unsupported_scoring_reason(model)
         model.save_pretrained(base)
         tokenizer.save_pretrained(base)
         model.name_or_path = str(base)

@@ -25,11 +25,13 @@ def row_bytes(lm: PreTrainedModel, prompt_tokens: int, new_tokens: int, padded_p
     config, device = lm.config.get_text_config(), lm.device.type
     width = getattr(config, "hidden_size", 0)
     heads = getattr(config, "num_attention_heads", None) or 1  # state-space models have none
-    kv_width = (getattr(config, "num_key_value_heads", None) or heads) * (
-        getattr(config, "head_dim", None) or width // heads
+    layers = config.per_layer_config if config.is_heterogeneous else [config] * getattr(config, "num_hidden_layers", 1)
+    kv_width = sum(
+        (getattr(layer, "num_key_value_heads", None) or heads) * (getattr(layer, "head_dim", None) or width // heads)
+        for layer in layers
     )
     itemsize = (torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else lm.dtype).itemsize
-    values = 2 * getattr(config, "num_hidden_layers", 1) * kv_width * (prompt_tokens + new_tokens)
+    values = 2 * kv_width * (prompt_tokens + new_tokens)
     if padded_prefill:  # one layer's MLP and, without a fused kernel, its attention scores
         scores = 3 * heads * prompt_tokens if config._attn_implementation == "eager" else prompt_tokens
         values += prompt_tokens * (20 * width + scores)

@@ -29,8 +29,8 @@ def direct_groups(lm: PreTrainedModel) -> list[Group] | None:
     backbone = lm.base_model
     if not type(lm).__module__.startswith("transformers."):
         return None
-    parts = [part for layer in backbone.layers for part in (layer, *layer.children(), *layer.self_attn.children())]
-    own = [backbone, backbone.norm, *(part for part in parts if not linear_parts(part))]
+    own = [backbone, backbone.norm, *(part for layer in backbone.layers for part in (layer, *layer.children()))]
+    own += [part for layer in backbone.layers for name, part in layer.self_attn.named_children() if "norm" in name]
     if any(type(module).__module__ != type(lm).__module__ for module in own):  # replaced, or wrapped by PEFT
         return None
     groups = [group for layer in backbone.layers for group in _groups(layer)]

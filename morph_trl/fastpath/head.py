@@ -39,8 +39,8 @@ class Head:
         expose_head_bias(lm)
         layer = lm.get_output_embeddings()
         weight, bias = layer.weight, layer.bias
-        scale = 1 / getattr(lm.config, "logits_scaling", 1.0)
-        softcap = getattr(lm.config, "final_logit_softcapping", None)
+        config = lm.config.get_text_config()
+        scale, softcap = 1 / getattr(config, "logits_scaling", 1.0), getattr(config, "final_logit_softcapping", None)
         device = hidden.device.type
         autocast = torch.is_autocast_enabled(device) and not self.in_fp32
         one_pass = (

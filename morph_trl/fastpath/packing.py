@@ -12,7 +12,7 @@ The model's own weights are never written to, so nothing drifts however often th
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Literal, TypeAlias
@@ -182,5 +182,6 @@ def running(products: dict[Group, Product]) -> Iterator[None]:
 
 
 def _forward(product: Product, x: Tensor) -> Tensor:
-    out = product(x.reshape(-1, x.shape[-1]).float())
+    with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext():
+        out = product(x.reshape(-1, x.shape[-1]).float())
     return out.to(x.dtype).view(*x.shape[:-1], out.shape[1])

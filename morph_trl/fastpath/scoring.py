@@ -1,6 +1,5 @@
 """Per-token scores of a padded or packed batch, computed from row plans. They equal those of TRL's fused forward."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -192,20 +191,12 @@ def _score_pass(
         checkpoint(run, inputs, use_reentrant=False) if must_free and not early else run(inputs)
     )
     if len(targets):
-        scores = head.score(_with_text_config(lm), states, targets)
+        scores = head.score(lm, states, targets)
     else:  # empty, but part of the graph
         scores = {name: targets.bool() if name == "is_top1" else states.float().sum(1) for name in head.outputs}
     with_loss = [path for span, path in paths if hooks.collects_loss and span.has_loss(hooks)]
     auxiliary = hooks.pass_loss(kwargs, with_loss, inputs, detach=early) if with_loss else 0.0
     return _backward_early(lm, scores, auxiliary) if early else scores, router_logits
-
-
-def _with_text_config(lm: PreTrainedModel) -> PreTrainedModel:
-    """`lm`, or a shallow copy of a multimodal wrapper under the config that holds the logits' scale and soft cap."""
-    if (config := lm.config.get_text_config()) is not lm.config:
-        lm = copy.copy(lm)
-        lm.config = config
-    return lm
 
 
 def _forward(

@@ -29,7 +29,7 @@ def settle_precision(args: TrainingArguments, config: PreTrainedConfig, dtype: s
 
 
 def use_cpu_bf16(args: TrainingArguments, config: PreTrainedConfig) -> None:
-    """Turn bf16 mixed precision on, if the user left it open and this CPU is faster with it for a model of this kind."""
+    """Turn bf16 mixed precision on, if the user left it open and it is faster for this model on this CPU."""
     pays = architecture(config).llama_layers and config.hidden_size >= _BF16_FROM_WIDTH
     if getattr(args, "may_use_cpu_bf16", False) and pays and cpu_has_bf16():
         args.bf16, args.mixed_precision = True, "bf16"

@@ -21,6 +21,7 @@ from morph_trl.checkpointing.resume_state import GRPOResumeState
 from morph_trl.data.defaults import set_default_kwargs
 from morph_trl.data.reasoning import THINK, decode_completion
 from morph_trl.data.templates import encode_prompt, stop_token_ids
+from morph_trl.fastpath.backbone import unsupported_reason
 from morph_trl.fastpath.groups import ROW, Batch, Regrouping, idle_rows
 from morph_trl.fastpath.head import Head
 from morph_trl.fastpath.sampler import Sampler, unmatched_options
@@ -64,7 +65,8 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
         self._replaying = False  # whether TRL is recomputing its metrics from stored scores
         self._rows: list[JsonDict] = []  # the rows whose prompts are being completed
         has_engine = self.use_vllm or self.use_transformers_continuous_batching
-        self._sampler, self._uses_sampler = Sampler(self.model), self.fast_path is not None and not has_engine
+        self._sampler = Sampler(self.model)
+        self._uses_sampler = self.fast_path is not None and not has_engine and not unsupported_reason(self.model)
         if self._uses_sampler and (options := unmatched_options(self.model.generation_config, self.generation_kwargs)):
             self._uses_sampler = False
             logger.info(f"Generating with Transformers' `generate`, because of {', '.join(options)}.")

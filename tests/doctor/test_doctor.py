@@ -149,7 +149,12 @@ def test_an_nvidia_card_that_torch_cannot_use_fails_and_only_one_card_is_checked
 
 
 @pytest.mark.parametrize(
-    ("family", "path", "stop"), [("gemma3_vision", "fast path", "<end_of_turn>"), ("lfm2", "plain path", "<|im_end|>")]
+    ("family", "path", "stop"),
+    [
+        ("gemma3_vision", "fast path", "<end_of_turn>"),
+        ("lfm2", "fast path", "<|im_end|>"),
+        ("ministral3", "plain path", "</s>"),
+    ],
 )
 def test_a_model_is_checked_without_its_weights(family, path, stop, doctor, tmp_path):
     save_family(tmp_path, family)

@@ -133,8 +133,9 @@ def test_a_draft_continues_the_longest_earlier_match(tokens, limit, draft):
 
 def test_drafts_save_passes_on_text_that_repeats():
     model = tiny_model().eval()
-    text, shapes = expected(model, PROMPTS[:2], 60, []), watch_passes(model)
-    assert generate(model, PROMPTS[:2], Sampling(60, [])) == text and len(shapes) < 40
+    (text,), shapes = expected(model, PROMPTS[:1], 100, []), watch_passes(model)
+    assert len(set(text[50:])) < 25, "this model should loop"
+    assert generate(model, PROMPTS[:1], Sampling(100, [])) == [text] and len(shapes) < 66
     assert max(rows * columns for rows, columns in shapes[1:]) <= drafts.STEP_TOKENS
 
 
@@ -147,8 +148,8 @@ def test_drafts_leave_the_distribution_of_samples_as_it_is():
     chances = logits.log_softmax(-1).gather(2, texts[:, :, None]).sum((1, 2)).exp()
     shapes = watch_passes(model)
     torch.manual_seed(0)
-    drawn = Counter(map(tuple, generate(model, [prompt] * count, Sampling(3, [], 1.0), batch_size=4)))
-    assert sum(rows for rows, columns in shapes if rows > 1 and columns == 2) > count / 2
+    drawn = Counter(map(tuple, generate(model, [prompt] * count, Sampling(3, [], 1.0), batch_size=1)))
+    assert shapes.count((1, 2)) == count
     assert chisquare([drawn[tuple(text)] for text in texts.tolist()], chances * count).pvalue > 0.01
 
 

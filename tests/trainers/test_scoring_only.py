@@ -75,7 +75,7 @@ def test_packing_equals_stock_trl_without_packing(name, tmp_path):
 def test_grpo_logs_the_level_passes_the_check_and_generates_with_transformers(name, why, tmp_path, monkeypatch, caplog):
     force_check(monkeypatch)
     monkeypatch.setattr(sampler, "run_backbone", raising)
-    model = scoring_only_model(name, **{"global_head_dim": 8} if name == "gemma4" else {})
+    model = scoring_only_model(name)
     train("grpo", True, tmp_path, model=model, extra={"samples": True}, max_steps=1)
     (line,) = [line for line in caplog.messages if line.startswith("Taking the")]
     assert "fast path for scoring only" in line and why in line
