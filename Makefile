@@ -48,4 +48,5 @@ docs: setup
 	$(BIN)/mkdocs build
 
 bench: setup
-	$(BIN)/python -m benchmarks.speed $(if $(MODEL),--model $(MODEL)) $(if $(DEVICE),--device $(DEVICE)) $(if $(QUICK),--quick) $(ARGS)
+	$(BIN)/python -m benchmarks.speed $(if $(MODEL),--model $(MODEL)) $(if $(DEVICE),--device $(DEVICE)) $(if $(QUICK),--quick) \
+		$(if $(LLAMA_CPP),--llama_cpp $(LLAMA_CPP)) $(ARGS)

@@ -76,7 +76,7 @@ def prepared_inputs(model: str | None, data: str | None, files: Sequence[str]) -
         yield Inputs(model, folder.resolve(), model_label, data_label)
 
 
-def write_rows(folder: Path, count: int = 128) -> None:
+def write_rows(folder: Path, count: int = 192) -> None:
     """Seeded nonsense, in the columns and of about the lengths of the real files."""
     rng, words = random.Random(0), _WORDS.split()
     for name, lengths in _LENGTHS.items():

@@ -3,8 +3,9 @@
 import contextlib
 import io
 import multiprocessing
-import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +24,16 @@ class Bench:
     data: Path
     cap_gb: float
 
-    def measure(self, work: Any, ours: bool, setting: dict[str, Any]) -> dict[str, Any] | None:
+    def measure(self, work: Any, ours: bool, setting: dict[str, Any], precision: str) -> dict[str, Any] | None:
         """The run's figures, or None if it went over the cap."""
+        return self.in_own_process(_run, work, ours, setting, precision)
+
+    def in_own_process(self, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(self, *args)`, or None if it went over the cap."""
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(_PRELOADED)
         receiver, sender = context.Pipe(duplex=False)
-        process = context.Process(target=_child, args=(self, work, ours, setting, sender))
+        process = context.Process(target=_child, args=(sender, function, self, *args))
         process.start()
         sender.close()
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -44,45 +49,37 @@ class Bench:
         return result
 
 
-def _child(bench: Bench, work: Any, ours: bool, setting: dict[str, Any], sender: Any) -> None:
+def _child(sender: Any, function: Callable[..., Any], bench: Bench, *args: Any) -> None:
     import torch
 
-    from benchmarks import workloads
-    from morph_trl.models.hardware import peak_memory, pick_precision
-
-    device = torch.device(bench.device)
-    if device.type == "cuda":
-        total = torch.cuda.get_device_properties(device).total_memory
+    if bench.device == "cuda":
+        total = torch.cuda.get_device_properties(bench.device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, bench.cap_gb * 1e9 / total))
-    dtype = pick_precision(device)
-    model, tokenizer = workloads.load(bench.model, device, dtype)
-    weights = sum(p.numel() for name, p in model.named_parameters() if p.ndim == 2 and "lora_" not in name)
-    if not model.config.tie_word_embeddings:
-        weights -= model.get_input_embeddings().weight.numel()
-    positions: list[int] = []
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: positions.append(args[0].numel()))
-    run = workloads.generate if work.method == "generate" else workloads.train
     try:
         with contextlib.redirect_stdout(io.StringIO()):
-            result = run(work, workloads.read_rows(work, bench.data), model, tokenizer, ours, setting)
+            sender.send(function(bench, *args))
     except torch.OutOfMemoryError:
         sender.send(None)
-        return
-    result |= {"tokens_per_second": result["tokens"] / result["seconds"], "positions": sum(positions)}
-    result |= {"peak_gb": peak_memory(device) / 1e9, "gflops": _matmul_limit(device, dtype)}
-    limit = result["gflops"] * 1e9 / (2 * weights * _PASSES[work.method])
-    sender.send(result | {"share_of_limit": result["tokens_per_second"] / limit})
 
 
-def _matmul_limit(device: Any, dtype: Any) -> float:
-    """GFLOP/s of a large square product: the best of five."""
+def multiplied_weights(model: Any) -> int:
+    """The base model's weights that each token is multiplied by."""
+    weights = sum(p.numel() for name, p in model.named_parameters() if p.ndim == 2 and "lora_" not in name)
+    return weights - (0 if model.config.tie_word_embeddings else model.get_input_embeddings().weight.numel())
+
+
+def _run(bench: Bench, work: Any, ours: bool, setting: dict[str, Any], precision: str) -> dict[str, Any]:
     import torch
 
-    size = 2048 if device.type == "cpu" else 8192
-    a, times = torch.randn(size, size, device=device, dtype=dtype), []
-    out = torch.zeros_like(a)
-    for _ in range(5):
-        start = time.perf_counter()
-        torch.mm(a, a, out=out)[0, 0].item()  # reading a value waits for the device
-        times.append(time.perf_counter() - start)
-    return 2 * size**3 / min(times) / 1e9
+    from benchmarks import limits, workloads
+    from morph_trl.models.hardware import peak_memory
+
+    device, dtype = torch.device(bench.device), getattr(torch, precision)
+    # On a CPU our default keeps the weights in fp32. Stock TRL gets them in bf16, which spares it the casts.
+    model, tokenizer = workloads.load(bench.model, device, torch.float32 if ours and device.type == "cpu" else dtype)
+    weights, run = multiplied_weights(model), workloads.generate if work.method == "generate" else workloads.train
+    setting, probe = setting | {"bf16": dtype == torch.bfloat16}, partial(limits.matmul_gflops, device, dtype)
+    result = run(work, workloads.read_rows(work, bench.data), model, tokenizer, ours, setting, probe)
+    result |= {"tokens_per_second": result["tokens"] / result["seconds"], "peak_gb": peak_memory(device) / 1e9}
+    limit = result["gflops"] * 1e9 / (2 * weights * _PASSES[work.method])
+    return result | {"share_of_limit": result["tokens_per_second"] / limit}

@@ -4,8 +4,10 @@ import json
 import math
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import datasets
@@ -13,7 +15,7 @@ import torch
 import trl
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 GROUP = 8
 RANDOM = "random:"
@@ -25,28 +27,30 @@ class Work:
     method: str
     file: str
     batch: int  # the effective batch: rows, pairs, completions or prompts
-    steps: int = 1
+    steps: int = 20
     new_tokens: int = 0
+    seconds: float = 60  # training ends sooner, after the step that passes this
+    in_every_precision: bool = True  # or only in the machine's fastest
 
     def shortened(self) -> "Work":
         """A part of the work, for the search and the quick mode."""
-        if self.method == "generate":
-            return replace(self, new_tokens=self.new_tokens // 4)
-        return replace(self, steps=self.steps // 2) if self.steps > 1 else replace(self, batch=self.batch // 2)
+        batch = self.batch // 2 if self.method == "grpo" else self.batch
+        return replace(self, steps=1, batch=batch, new_tokens=self.new_tokens // 4)
 
     def best_stock_setting(self) -> dict[str, Any]:
-        """The winner of the recorded CPU search, for the quick mode."""
+        """The winner of the recorded CPU search, in its fastest precision, for the quick mode."""
         results = json.loads((Path(__file__).parent / "results/cpu.json").read_text())["results"]
-        return next(result["settings"]["stock"] for result in results if result["title"] == self.title)
+        return [result["settings"]["stock"] for result in results if result["title"] == self.title][-1]
 
 
+_XQUAD = "instruct/xquad_en_reading.jsonl"
 WORK = {
-    "sft": Work("SFT on GSM8K", "sft", "gsm8k/train.jsonl", batch=8, steps=3),
-    "dpo": Work("DPO on GSM8K pairs", "dpo", "gsm8k/pairs.jsonl", batch=4, steps=2),
-    "dpo-long": Work("DPO, long prompts", "dpo", "instruct/xquad_en_reading.jsonl", batch=4, steps=2),
+    "sft": Work("SFT on GSM8K", "sft", "gsm8k/train.jsonl", batch=8),
+    "dpo": Work("DPO on GSM8K pairs", "dpo", "gsm8k/pairs.jsonl", batch=4),
+    "dpo-long": Work("DPO, long prompts", "dpo", _XQUAD, batch=4, in_every_precision=False),
     "grpo": Work("GRPO on GSM8K", "grpo", "gsm8k/train.jsonl", batch=2 * GROUP, new_tokens=160),
-    "grpo-long": Work("GRPO, long prompts", "grpo", "instruct/xquad_en_reading.jsonl", batch=2 * GROUP, new_tokens=32),
-    "generate": Work("Greedy generation", "generate", "gsm8k/test.jsonl", batch=16, new_tokens=384),
+    "grpo-long": Work("GRPO, long prompts", "grpo", _XQUAD, batch=2 * GROUP, new_tokens=32, in_every_precision=False),
+    "generate": Work("Greedy generation", "generate", "gsm8k/test.jsonl", 16, 1, 384, in_every_precision=False),
 }
 
 
@@ -77,15 +81,59 @@ def load(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]
     return model, AutoTokenizer.from_pretrained(name, padding_side="left")
 
 
-def train(work: Work, rows: list[dict], model: Any, tokenizer: Any, ours: bool, setting: dict) -> dict[str, Any]:
-    """Timed from the trainer's construction, which includes tokenising and DPO's reference pass."""
+def with_trained_adapter(model: Any) -> Any:
+    """An adapter that does something."""
+    torch.manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.002)
+    return model
+
+
+class Clock(TrainerCallback):
+    """Times the steps, ends training after `limit` seconds of them, and calls `probe` between them, off the clock."""
+
+    def __init__(self, limit: float, probe: Callable[[], dict[str, float]]) -> None:
+        self.limit, self.probe = limit, probe
+        self.seconds = self.began = self._resumed = 0.0
+        self.probes: list[dict[str, float]] = []
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.began = time.perf_counter()
+        self.probes.append(self.probe())
+        self._resumed = time.perf_counter()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if args.device.type != "cpu":
+            torch.get_device_module(args.device).synchronize()
+        self.seconds += time.perf_counter() - self._resumed
+        self.probes.append(self.probe())
+        control.should_training_stop |= self.seconds >= self.limit
+        self._resumed = time.perf_counter()
+
+
+def train(
+    work: Work, rows: list[dict], model: Any, tokenizer: Any, ours: bool, setting: dict, probe: Callable = dict
+) -> dict[str, Any]:
+    """Start-up is from the trainer's construction to its first step, without DPO's reference pass.
+
+    That pass covers every row, so the steps that ran are charged their share of it.
+    """
     import morph_trl
 
     datasets.disable_caching()  # or a second run would find its rows tokenised and its reference scored
     library, prefix = (morph_trl, "Morph") if ours else (trl, "")
     trainer_class, config = (getattr(library, f"{prefix}{work.method.upper()}{x}") for x in ("Trainer", "Config"))
     setting, extra = dict(setting), {}
-    size = setting.pop("batch")
+    size, reference, clock = setting.pop("batch"), [], Clock(work.seconds, probe)
+    setting.setdefault("bf16", model.dtype == torch.bfloat16)
+
+    class Timed(trainer_class):
+        def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Dataset:
+            start, scored = time.perf_counter(), super()._precompute_ref_logps(*args, **kwargs)
+            reference.append(time.perf_counter() - start)
+            return scored
+
     setting |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": work.batch // size}
     if work.method == "grpo":
         setting |= {"num_generations": GROUP, "max_completion_length": work.new_tokens, "shuffle_dataset": False}
@@ -96,7 +144,6 @@ def train(work: Work, rows: list[dict], model: Any, tokenizer: Any, ours: bool, 
         args = config(
             output_dir=folder,
             use_cpu=model.device.type == "cpu",
-            bf16=model.dtype == torch.bfloat16,
             fp16=model.dtype == torch.float16,
             learning_rate=1e-4,
             num_train_epochs=1,
@@ -107,15 +154,22 @@ def train(work: Work, rows: list[dict], model: Any, tokenizer: Any, ours: bool, 
             **setting,
         )
         data, start = Dataset.from_list(rows), time.perf_counter()
-        trainer = trainer_class(model=model, args=args, train_dataset=data, processing_class=tokenizer, **extra)
+        trainer = Timed(model=model, args=args, train_dataset=data, processing_class=tokenizer, callbacks=[clock], **extra)
         if setting.get("packing"):  # as many steps over the same rows as without packing
             args.gradient_accumulation_steps = math.ceil(len(trainer.train_dataset) / size / work.steps)
         trainer.train()
-        seconds = time.perf_counter() - start
-    last = trainer.state.log_history[-2]
-    # With packing TRL counts padding among its tokens.
-    packed = sum(map(len, trainer.train_dataset["input_ids"])) if setting.get("packing") else None
-    return {"seconds": seconds, "tokens": packed or last["num_tokens"], "loss": last["loss"]}
+    *steps, _ = trainer.state.log_history
+    tokens, done = steps[-1]["num_tokens"], trainer.state.global_step / trainer.state.max_steps
+    if setting.get("packing"):  # TRL then counts padding among its tokens
+        tokens = min(tokens, done * sum(map(len, trainer.train_dataset["input_ids"])))
+    return {
+        "seconds": clock.seconds + done * sum(reference),
+        "startup": clock.began - start - sum(reference),
+        "steps": len(steps),
+        "tokens": tokens,
+        "loss": steps[0]["loss"],
+        **{name: mean(probe[name] for probe in clock.probes) for name in clock.probes[0]},
+    }
 
 
 def _reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -123,13 +177,13 @@ def _reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [sum(ids) % 97 / 97 for ids in completion_ids]
 
 
-def generate(work: Work, rows: list[dict], model: Any, tokenizer: Any, ours: bool, setting: dict) -> dict[str, Any]:
+def generate(
+    work: Work, rows: list[dict], model: Any, tokenizer: Any, ours: bool, setting: dict, probe: Callable = dict
+) -> dict[str, Any]:
+    """One call, as `eval` makes it, with all of its start-up on the clock."""
     from morph_trl.fastpath import sampler
 
-    torch.manual_seed(0)
-    for name, parameter in model.named_parameters():
-        if "lora_B" in name:  # an adapter that does something
-            torch.nn.init.normal_(parameter, std=0.002)
+    model = with_trained_adapter(model)
     prompts = [tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"] for row in rows]
     stop, size, start = tokenizer.eos_token_id, setting["batch"], time.perf_counter()
     if ours:
@@ -148,4 +202,5 @@ def generate(work: Work, rows: list[dict], model: Any, tokenizer: Any, ours: boo
             for ids in model.generate(**batch, **options)[:, batch["input_ids"].shape[1] :].tolist():
                 texts.append(ids[: ids.index(stop) + 1] if stop in ids else ids)
     seconds = time.perf_counter() - start
-    return {"seconds": seconds, "tokens": sum(map(len, texts)), "loss": None, "texts": texts}
+    steps = max(map(len, texts))
+    return {"seconds": seconds, "steps": steps, "tokens": sum(map(len, texts)), "texts": texts, **probe()}

@@ -10,16 +10,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import GenerationMixin
 
 from morph_trl.cli.main import main
 from morph_trl.data.templates import apply_template
 from morph_trl.evaluation.conversation import TextStream
+from morph_trl.fastpath import packing
+from morph_trl.fastpath.sampler import Sampler
+from morph_trl.features.components.marks import bare
 from morph_trl.models import loading
 from morph_trl.models.record import write_record
 from morph_trl.utils.logging import printable
 from tests.evaluation.toy import save_speaker, speaker
-from tests.tiny import save_tiny, tiny_tokenizer
+from tests.tiny import DEVICE, save_tiny, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
 
@@ -27,16 +29,16 @@ TOKENIZER = tiny_tokenizer()
 @pytest.fixture
 def chat(monkeypatch, capsys):
     """Pipes text to the command, and gives its answers. `chat.prompts` has what the model was shown."""
-    generate = GenerationMixin.generate
+    stream = Sampler.stream
 
     def run(model, text, *flags):
         tokenizer, run.prompts = loading.load_tokenizer(model), []
 
-        def watched(self, inputs=None, **options):
-            run.prompts.append(tokenizer.decode((options["input_ids"] if inputs is None else inputs)[0]))
-            return generate(self, inputs, **options)
+        def watched(sampler, prompt, *args):
+            run.prompts.append(tokenizer.decode(bare(torch.tensor(prompt))))
+            return stream(sampler, prompt, *args)
 
-        monkeypatch.setattr(GenerationMixin, "generate", watched)
+        monkeypatch.setattr(Sampler, "stream", watched)
         monkeypatch.setattr(sys, "stdin", io.StringIO(text))
         capsys.readouterr()
         assert main(["chat", str(model), *flags]) == 0
@@ -157,3 +159,11 @@ def test_pieces_come_at_once_and_join_to_the_printable_answer(text):
         stream.put(torch.tensor([token]))
     assert "".join(pieces) == printable(text.strip()) and stream.finished
     assert all(unicodedata.category(c) != "Cc" or c in "\n\t" for c in "".join(pieces))
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu" or not packing.has_fbgemm(), reason="there are no packed weights")
+def test_8_bit_weights_are_packed_once_for_a_whole_chat(chat, tiny_dir, monkeypatch):
+    formats, pack = [], packing._pack
+    monkeypatch.setattr(packing, "_pack", lambda weight, kind, rows: formats.append(kind) or pack(weight, kind, rows))
+    chat(tiny_dir, "Hello\nAgain\n", "--decode_weights", "8bit", "--max_new_tokens", "3")
+    assert formats == ["8bit"] * (2 * 4 + 1) and len(chat.prompts) == 2

@@ -13,10 +13,11 @@ from transformers import T5Config, Trainer
 
 from morph_trl.cli.main import main
 from morph_trl.doctor import checks, machine, sandbox
-from morph_trl.fastpath import fast_path
-from morph_trl.fastpath.kv_cache import KeyValueCache
+from morph_trl.fastpath import fast_path, graphs, packing
 from morph_trl.fastpath.sampling import Sampling
+from morph_trl.fastpath.step import Step
 from tests.families import save_family
+from tests.fastpath.test_decoding import as_on_a_gpu, ignores_its_inputs, traced
 from tests.fastpath.test_fast_path import TreeLayout, raising, wrong_gradients, wrong_values
 from tests.tiny import DEVICE, save_tiny, tiny_tokenizer
 
@@ -79,15 +80,35 @@ def test_a_broken_fast_path_fails_and_the_other_checks_still_run(
     assert all("`--fast_path false`" in found[name]["detail"] for name in broken)
 
 
-def skips_a_position(cache, advance=KeyValueCache.advance):
-    return advance(cache) + 1
+@pytest.mark.skipif(DEVICE.type != "cpu" or not packing.has_fbgemm(), reason="there are no packed weights")
+def test_a_wrong_16_bit_kernel_fails(doctor, monkeypatch):
+    pack = packing._in_16_bits
+    monkeypatch.setattr(packing, "_in_16_bits", lambda weight: pack(weight.roll(1, 1)))
+    (check,) = doctor(["packed weights"])[1].values()
+    assert check["status"] == "failed" and "MORPH_TRL_EXACT_DECODING=1" in check["detail"]
+
+
+@pytest.mark.parametrize(
+    ("record", "status", "advice"), [(traced, "ok", "=1 to decode"), (ignores_its_inputs, "failed", " unset")]
+)
+def test_graphs_are_recommended_only_if_they_replay_correctly(record, status, advice, doctor, monkeypatch):
+    as_on_a_gpu(monkeypatch)
+    monkeypatch.setattr(graphs, "can_capture", lambda device: True)
+    monkeypatch.setattr(graphs, "record", record)
+    (check,) = doctor(["cuda graphs"])[1].values()
+    assert check["status"] == status and graphs.SWITCH + advice in check["detail"]
+
+
+def skips_a_position(step, *args, construct=Step.__init__):
+    construct(step, *args)
+    step.positions = step.positions + 1
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "finding"),
     [
-        (KeyValueCache, "advance", skips_a_position, "below the model's top 1"),
-        (KeyValueCache, "advance", raising, "no kernel image"),
+        (Step, "__init__", skips_a_position, "below the model's top 1"),
+        (Step, "__init__", raising, "no kernel image"),
         (Sampling, "draw", lambda _, logits: logits.argmax(-1), "ignores the temperature"),
     ],
 )

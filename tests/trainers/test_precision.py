@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from morph_trl import MorphSFTConfig, MorphSFTTrainer, load_model
 from morph_trl.cli.main import main
-from morph_trl.models import hardware
+from morph_trl.models import hardware, precision
 from morph_trl.models.quantization import four_bit
 from morph_trl.pipeline.policy import load_policy
 from morph_trl.stage.parsing import parse_stage
@@ -166,3 +166,49 @@ def test_a_run_logs_its_device_and_a_card_that_torch_cannot_use(
     trainer.train()
     assert any(line.startswith("Training on cpu") and "in bf16 mixed precision" in line for line in caplog.messages)
     assert warning in caplog.text if warning else "NVIDIA" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "has_bf16", "width", "on"),
+    [
+        ("--use_peft", True, 32, True),
+        ("--use_peft", False, 32, False),
+        ("--use_peft", True, 33, False),
+        ("--use_peft --bf16 false", True, 32, False),
+        ("--use_peft --dtype float32", True, 32, False),
+        ("--use_peft --fast_path false", True, 32, False),
+        ("--components memory", True, 32, False),
+        ("", True, 32, False),
+    ],
+)
+def test_plain_lora_trains_in_bf16_on_a_cpu_that_has_it(flags, has_bf16, width, on, tiny_dir, cpu_run, monkeypatch):
+    monkeypatch.setattr(precision, "cpu_has_bf16", lambda: has_bf16)
+    monkeypatch.setattr(precision, "_BF16_FROM_WIDTH", width)
+    assert cpu_run(f"--model_name_or_path {tiny_dir} --max_steps 1 {flags}") == {on}
+
+
+def test_a_run_that_began_in_fp32_resumes_in_fp32(tiny_dir, cpu_run, monkeypatch, caplog):
+    monkeypatch.setattr(precision, "_BF16_FROM_WIDTH", 32)
+    flags = f"--model_name_or_path {tiny_dir} --use_peft --max_steps 2 --save_steps 1 --save_total_limit 2"
+    monkeypatch.setattr(precision, "cpu_has_bf16", lambda: False)
+    assert cpu_run(flags) == {False}
+    monkeypatch.setattr(precision, "cpu_has_bf16", lambda: True)
+    assert cpu_run(f"{flags} --resume_from_checkpoint out/checkpoint-1") == {False} and "`bf16`" not in caplog.text
+
+
+@pytest.fixture
+def cpu_run(tmp_path, monkeypatch):
+    """Runs `sft` with more flags, and returns whether autocast was on in its passes."""
+    monkeypatch.chdir(tmp_path)
+    Path("rows.jsonl").write_text(json.dumps(ROW) + "\n")
+    seen, embed = set(), torch.nn.Embedding.forward
+    monkeypatch.setattr(
+        torch.nn.Embedding, "forward", lambda *args: seen.add(torch.is_autocast_enabled("cpu")) or embed(*args)
+    )
+
+    def run(flags):
+        seen.clear()
+        assert main(f"sft --dataset_name rows.jsonl --output_dir out --use_cpu {flags}".split()) == 0
+        return seen
+
+    return run
