@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from morph_trl.data.compiled_template import render_plain
 from morph_trl.data.layouts.turns import ARGUMENT_KEYS, with_standard_keys
 from morph_trl.data.reasoning import REASONING_TAGS, THINK, ReasoningTags, keyed_reasoning, without_reasoning
 from morph_trl.utils.errors import MorphError
@@ -46,6 +47,8 @@ _SUPPORT_CACHE: dict[str, TemplateSupport] = {}
 
 def render(tokenizer: Tokenizer, messages: list[Message], prompt: bool = False, **options: Any) -> str:
     """Apply the chat template. With `prompt`, add the generation prompt."""
+    if options in ({}, {"tools": None}) and (text := render_plain(tokenizer, messages, prompt)) is not None:
+        return text
     try:
         return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt, **options)
     except Exception as error:  # Jinja can raise anything
@@ -137,6 +140,8 @@ def as_messages(value: Json, role: str) -> list[Message]:
 
 
 def _message(turn: Message) -> Message:
+    if len(turn) == 2 and type(turn.get("content")) is str and turn.get("role") in ("user", "assistant", "system"):
+        return dict(turn)
     # Arrow fills in the keys of all other messages as nulls, and templates test whether a key is present.
     message = with_standard_keys({key: value for key, value in turn.items() if value is not None})
     role = message.pop("from", message.get("role"))
@@ -169,6 +174,8 @@ def _call(call: JsonDict) -> JsonDict:
 
 
 def _json_list(value: Json, name: str) -> list[JsonDict]:
+    if value is None:
+        return []
     if isinstance(value, str) and value.strip():
         try:
             value = json.loads(value)
@@ -184,6 +191,8 @@ def _json_list(value: Json, name: str) -> list[JsonDict]:
 
 def template_kwargs(cell: object) -> JsonDict:
     """A row's `chat_template_kwargs`, from a dict or a JSON string, without the nulls that Arrow adds."""
+    if cell is None:
+        return {}
     if isinstance(cell, str):
         with suppress(ValueError):
             cell = json.loads(cell.strip() or "null")

@@ -13,6 +13,7 @@ from morph_trl.utils.types import Json, JsonDict, Message, Tokenizer
 _TRACER = re.compile(r"zqx(\d+)xqz")
 # `apply_chat_template` reads these itself.
 _RENDERING_KWARGS = ("tools", "chat_template", "continue_final_message")
+_PLAIN_KEYS = frozenset(("role", "content", "weight"))
 
 
 def coverage_warnings(
@@ -22,13 +23,17 @@ def coverage_warnings(
 
     `written` is the index of a turn whose reasoning was inserted into `text` after rendering.
     """
-    support, found = template_support(tokenizer), {}
-    template = str(tokenizer.chat_template)
+    support = template_support(tokenizer)
+    markup = support.markup or THINK
+    missing = [] if _is_plain(chat, markup) else _missing_tracers(tokenizer, chat, options, markup)
+    missing += _changed_text(chat, text, markup)
+    if not missing and not options:
+        return {}
+    template, found = str(tokenizer.chat_template), {}
     unused = [
         f"chat_template_kwargs.{k}" for k in options if k not in _RENDERING_KWARGS and not template_reads(template, k)
     ]
-    markup = support.markup or THINK
-    for kind, index, what in _missing_tracers(tokenizer, chat, options, markup) + _changed_text(chat, text, markup):
+    for kind, index, what in missing:
         if kind == "unused_key":
             unused.append(what)
         elif what == "the reasoning" and index == written:
@@ -63,6 +68,16 @@ def _changed_text(chat: Chat, text: str, markup: ReasoningTags) -> list[tuple[st
     return lost
 
 
+def _is_plain(chat: Chat, markup: ReasoningTags) -> bool:
+    """Whether `chat` is only text, with no tools, no system turn after the first and no reasoning before the last."""
+    last = len(chat.messages) - 1
+    for index, turn in enumerate(chat.messages):
+        has_role = turn["role"] in ("user", "assistant") if index else turn["role"] != "tool"
+        if not has_role or not _PLAIN_KEYS.issuperset(turn) or (index < last and markup.close in turn["content"]):
+            return False
+    return not chat.tools
+
+
 def _missing_tracers(
     tokenizer: Tokenizer, chat: Chat, options: JsonDict, markup: ReasoningTags
 ) -> list[tuple[str, int, str]]:
@@ -70,10 +85,6 @@ def _missing_tracers(
 
     Searching for the parts themselves would miss some: a dropped call's "Rome" is in the user's question too.
     """
-    plain = all(turn.keys() <= {"role", "content", "weight"} and turn["role"] != "tool" for turn in chat.messages)
-    plain = plain and not any(markup.close in turn["content"] for turn in chat.messages[:-1])
-    if plain and not chat.tools and all(turn["role"] in ("user", "assistant") for turn in chat.messages[1:]):
-        return []
     parts: list[tuple[str, int, str]] = []
 
     def trace(value: Json, kind: str, index: int, what: str) -> Json:
@@ -145,9 +156,15 @@ class SpecialTokens:
 
     def in_chat(self, chat: Chat) -> dict[str, str]:
         """A warning about the first turn that has one. Assistant turns come first, since they are trained."""
-        for number, turn in sorted(enumerate(chat.messages, 1), key=lambda pair: pair[1]["role"] != "assistant"):
+        first: dict[str, str] = {}
+        for number, turn in enumerate(chat.messages, 1):
             if found := self.pattern.search(f"{turn['content']} {keyed_reasoning(turn)} {turn.get('tool_calls')}"):
-                return _special(f"turn {number} ({turn['role']})", found[0])
+                warning = _special(f"turn {number} ({turn['role']})", found[0])
+                if turn["role"] == "assistant":
+                    return warning
+                first = first or warning
+        if first:
+            return first
         found = self.pattern.search(str(chat.tools))
         return _special("`tools`", found[0]) if found else {}
 

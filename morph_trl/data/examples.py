@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from hashlib import blake2b
 from os.path import commonprefix
 
@@ -13,6 +14,7 @@ from morph_trl.data.hooks import attached_digests, data_features, normalize_row
 from morph_trl.data.masks import IGNORE, MarkedText, has_prefill, is_answer, mark_chat, render_prompt, tokenize
 from morph_trl.data.problems import BrokenRow
 from morph_trl.data.reasoning import keyed_reasoning
+from morph_trl.data.segments import Segmenter, segmenter_for
 from morph_trl.data.settings import Settings
 from morph_trl.data.summary import PHRASES
 from morph_trl.utils.errors import MorphError
@@ -101,6 +103,10 @@ class RowEncoder:
         self._ending: TurnEnding | None = None
         self._special = SpecialTokens(tokenizer)
 
+    @cached_property
+    def _segmenter(self) -> Segmenter | None:
+        return segmenter_for(self.tokenizer)
+
     def __call__(self, rows: list[Row]) -> list[EncodedRow]:
         examples = [EncodedRow() for _ in rows]
         texts: list[list[MarkedText]] = []
@@ -112,7 +118,8 @@ class RowEncoder:
                 example.leave_out(*reason.args)
             except MorphError as error:
                 example.leave_out("broken", str(error))
-        encoded = iter(tokenize(self.tokenizer, [text for group in texts for text in group]))
+        segmenter = self._segmenter if len(rows) > 1 else None  # one row has nothing to share
+        encoded = iter(tokenize(self.tokenizer, [text for group in texts for text in group], segmenter))
         for row, example, group in zip(rows, examples, texts, strict=True):
             sequences = [next(encoded) for _ in group]
             for text in group:
@@ -260,24 +267,26 @@ class RowEncoder:
         if has_media := max(ids, default=0) >= MEDIA:
             labels = [IGNORE if label >= MEDIA else label for label in labels]
         lost = ids[: self.settings.window.start or 0] if has_media else []
-        # The first token is never predicted. Truncating untrained tokens after the last answer is harmless.
-        trainable = len(labels[1:]) - labels[1:].count(IGNORE)
+        trainable = _predicted(labels)
         if not trainable:
             return example.leave_out("empty", "no token is trained")
         example.length = len(ids)
-        needed = len(ids) - next(offset for offset, label in enumerate(reversed(labels)) if label != IGNORE)
-        ids, labels = ids[self.settings.window], labels[self.settings.window]
-        example.tokens, example.trained = len(ids), len(labels[1:]) - labels[1:].count(IGNORE)
-        size = f"{example.length} tokens against a max_length of {self.settings.max_length}"
-        if not example.trained:
-            return example.leave_out("cut_off", f"the whole answer is cut off: {size}")
-        if max(lost, default=0) >= MEDIA:
-            return example.leave_out("cut_media", f"an image or a video is cut off: {size}")
-        if self.settings.truncation_mode == "keep_end" and len(ids) < example.length:
-            example.notes["cut"] = f"the start is cut off: {size}"
-        elif len(ids) < needed:
-            example.notes["cut"] = f"the end is cut off: {size}"
-        example.ids = {"input_ids": ids, "labels": labels}
+        example.tokens, example.trained = len(ids), trainable
+        if len(ids) > (self.settings.max_length or len(ids)):
+            # Truncating untrained tokens after the last answer is harmless.
+            needed = len(ids) - next(offset for offset, label in enumerate(reversed(labels)) if label != IGNORE)
+            ids, labels = ids[self.settings.window], labels[self.settings.window]
+            example.tokens, example.trained = len(ids), _predicted(labels)
+            size = f"{example.length} tokens against a max_length of {self.settings.max_length}"
+            if not example.trained:
+                return example.leave_out("cut_off", f"the whole answer is cut off: {size}")
+            if max(lost, default=0) >= MEDIA:
+                return example.leave_out("cut_media", f"an image or a video is cut off: {size}")
+            if self.settings.truncation_mode == "keep_end":
+                example.notes["cut"] = f"the start is cut off: {size}"
+            elif len(ids) < needed:
+                example.notes["cut"] = f"the end is cut off: {size}"
+        example.ids = {"input_ids": ids[:], "labels": labels[:]}  # they may be one list, or the row's own
         example.trained *= "wrong" not in example.notes
 
     def _finish_pair(self, example: EncodedRow, sequences: list[tuple[list[int], list[int]]]) -> None:
@@ -300,6 +309,12 @@ class RowEncoder:
         for ids in (chosen, rejected):
             example.trained += sum(([False] * start + [True] * (len(ids) - start))[self.settings.window][1:])
         example.ids = {"prompt_ids": chosen[:start], "chosen_ids": chosen[start:], "rejected_ids": rejected[start:]}
+
+
+def _predicted(labels: list[int]) -> int:
+    """The number of labels that carry loss. The first token is never predicted."""
+    following = labels[1:]
+    return len(following) - following.count(IGNORE)
 
 
 def _sharegpt_system(row: Row) -> list[Message]:

@@ -5,6 +5,8 @@ quote. The text is then tokenized span by span, so that no token straddles the b
 """
 
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
 from os.path import commonprefix
 
 from morph_trl.data.attachments import IMAGES, MARKER_START
@@ -13,6 +15,7 @@ from morph_trl.data.coverage import coverage_warnings
 from morph_trl.data.defaults import template_reads
 from morph_trl.data.hooks import data_feature
 from morph_trl.data.reasoning import THINK, keyed_reasoning, without_reasoning
+from morph_trl.data.segments import Segmenter
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.types import JsonDict, Message, Tokenizer
 
@@ -79,8 +82,9 @@ def mark_chat(tokenizer: Tokenizer, chat: Chat, ending: TurnEnding, options: Jso
     reasoning, answer = markup.split(last)
     stripped = answered and support.markup is not None and not (support.reasoning_key or support.reasoning_inline)
     # An empty turn has no span, so `MARK` stands in for the answer of a turn that is all reasoning.
-    bare = [*before, without_reasoning(last, answer if answer or "tool_calls" in last else MARK)]
-    marked = _mark_turns(tokenizer, replace(chat, messages=bare) if stripped else chat, ending, options)
+    content = answer if answer or "tool_calls" in last else MARK
+    bare = replace(chat, messages=[*before, without_reasoning(last, content)]) if stripped else chat
+    marked = _mark_turns(tokenizer, bare, ending, options)
     written, differs = None, "prompt_differs" in marked.warnings
     if answered and (differs or (stripped and reasoning)):
         prompt = render(tokenizer, before, prompt=True, **{"tools": chat.tools, **options})
@@ -95,7 +99,7 @@ def mark_chat(tokenizer: Tokenizer, chat: Chat, ending: TurnEnding, options: Jso
             if "prompt_differs" not in other.warnings:
                 other.warnings["thinking_set"] = f"enable_thinking is set to {bool(reasoning)}"
                 return other
-    if stripped and bare[-1]["content"] == MARK:
+    if stripped and content == MARK:
         start, end = marked.spans.pop()
         marked.text = marked.text[:start] + marked.text[start:].replace(MARK, "", 1)
         marked.spans.append((start, end - len(MARK)))
@@ -214,11 +218,15 @@ def with_bos(ids: list[int], opening: list[int]) -> list[int]:
     return ids if ids[: len(opening)] == opening else opening + ids
 
 
-def tokenize(tokenizer: Tokenizer, rows: list[MarkedText]) -> list[tuple[list[int], list[int]]]:
-    """The `input_ids` and `labels` of each row, from one call to the tokenizer."""
-    pieces = [_pieces(row) for row in rows]
+def tokenize(
+    tokenizer: Tokenizer, rows: list[MarkedText], segmenter: Segmenter | None = None
+) -> list[tuple[list[int], list[int]]]:
+    """The `input_ids` and `labels` of each row, from one call to the tokenizer. A `segmenter` only saves time."""
+    if any(MARKER_START in row.text for row in rows):
+        segmenter = None
+    pieces = [_pieces(row, segmenter) for row in rows]
     texts = [text for row in pieces for context, piece, _ in row for text in (context, context + piece)]
-    encoded = iter(encode(tokenizer, texts))
+    encoded = iter(segmenter.encode(partial(encode, tokenizer), texts) if segmenter else encode(tokenizer, texts))
     opening = bos_ids(tokenizer) if any(row.raw for row in rows) else []
     results = []
     for row, parts in zip(rows, pieces, strict=True):
@@ -236,14 +244,15 @@ def tokenize(tokenizer: Tokenizer, rows: list[MarkedText]) -> list[tuple[list[in
     return results
 
 
-def _pieces(row: MarkedText) -> list[tuple[str, str, bool]]:
+def _pieces(row: MarkedText, segmenter: Segmenter | None) -> list[tuple[str, str, bool]]:
     """The text cut at its span edges, as (left context, piece, whether it is trained)."""
-    cuts = [0, *(edge for span in row.spans for edge in span), len(row.text)]
-    return [
-        (row.text[max(0, start - CONTEXT) : start], row.text[start:end], number % 2 == 1)
-        for number, (start, end) in enumerate(zip(cuts, cuts[1:], strict=False))
-        if start < end
-    ]
+    pieces, start, trained = [], 0, False
+    for end in (*chain.from_iterable(row.spans), len(row.text)):
+        if start < end:
+            context = row.text[max(0, start - CONTEXT) : start]
+            pieces.append((segmenter.last(context) if segmenter else context, row.text[start:end], trained))
+        start, trained = end, not trained
+    return pieces
 
 
 def _continuation(tokenizer: Tokenizer, piece: str) -> list[int]:

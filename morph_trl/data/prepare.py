@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 import datasets
 import numpy as np
+import pyarrow as pa
 from datasets import Dataset, Features, IterableDataset, List, Value
 
 from morph_trl.data.defaults import default_kwargs, savable_kwargs
@@ -26,6 +28,7 @@ from morph_trl.data.templates import (
     template_name,
     wraps_prompts,
 )
+from morph_trl.data.workers import can_fork, default_workers, forked_map
 from morph_trl.feature import Rows
 from morph_trl.methods import DatasetType, Method
 from morph_trl.utils.errors import MorphError
@@ -210,18 +213,32 @@ class _BatchEncoder:
             folder = Path(datasets.config.HF_DATASETS_CACHE) / "morph_trl" / "prepared"
             folder.mkdir(parents=True, exist_ok=True)
             file = str(folder / f"{key}.arrow")
-        return dataset.map(
-            lambda batch: self.table(_rows_of(batch)),
+        features = Features(self.features() | {name: dataset.features[name] for name in self.carried})
+        write = partial(
+            dataset.map,
             batched=True,
             batch_size=BATCH,
             writer_batch_size=BATCH,
             remove_columns=dataset.column_names,
-            features=Features(self.features() | {name: dataset.features[name] for name in self.carried}),
+            features=features,
             cache_file_name=file,
             new_fingerprint=key,
-            num_proc=self.encoder.settings.num_proc,
             desc="Tokenizing",
         )
+        workers = self.encoder.settings.num_proc
+        if workers is None:  # a feature's hooks may use libraries that do not survive a fork
+            workers = 1 if self.encoder.features else default_workers(len(dataset))
+        elif workers < 0 or (workers > 1 and not can_fork()):
+            return write(lambda batch: self.table(_rows_of(batch)), num_proc=workers)
+        # Values that come from the user's columns are left for `datasets` to convert.
+        schema = None if self.carried or self.encoder.form == "tokens" else features.arrow_schema
+
+        def table_at(start: int) -> Batch | pa.Table:
+            table = self.table(_rows_of(dataset[start : start + BATCH]))
+            return table if schema is None else pa.table(table, schema)
+
+        with closing(forked_map(table_at, range(0, len(dataset), BATCH), workers)) as tables:
+            return write(lambda _: next(tables))
 
     def keeps(self, batch: Batch) -> list[bool]:
         """For a stream of prompts: which rows are usable."""

@@ -42,7 +42,10 @@ REASONING_TAGS = (THINK, ReasoningTags("[THINK]", "[/THINK]"), ReasoningTags("<|
 
 def keyed_reasoning(turn: Message) -> str:
     """The reasoning that a turn holds under one of `REASONING_KEYS`."""
-    return next((text.strip() for key in REASONING_KEYS if isinstance(text := turn.get(key), str) and text.strip()), "")
+    for key in REASONING_KEYS:
+        if key in turn and isinstance(text := turn[key], str) and text.strip():
+            return text.strip()
+    return ""
 
 
 def without_reasoning(turn: Message, content: str) -> Message:
