@@ -36,7 +36,9 @@ def rounding(model: Any, texts: list[list[int]], name: str, weights: str, in_bf1
             found = head_logits(sampler.lm, hidden)
         moved.append(torch.stack([(found - exact).abs().mean(1), (found - exact).abs().amax(1)]))
         same.append(found.argmax(1) == exact.argmax(1))
-        losses.append(torch.stack([-x[:-1].log_softmax(1).gather(1, tokens[0, 1:, None])[:, 0] for x in (exact, found)]))
+        losses.append(
+            torch.stack([-x[:-1].log_softmax(1).gather(1, tokens[0, 1:, None])[:, 0] for x in (exact, found)])
+        )
     (means, maxima), (before, after) = torch.cat(moved, 1), torch.cat(losses, 1).mean(1).exp()
     agreement = torch.cat(same).float().mean()
     return f"| {name} | {means.mean():.1e} | {maxima.max():.1e} | {agreement:.2%} | {before:.3f} → {after:.3f} |"
@@ -62,7 +64,10 @@ def main() -> None:
     args = parser.parse_args()
     with prepared_inputs(args.model, args.data, [PASSAGES, QUESTIONS]) as inputs:
         model, tokenizer = workloads.load(inputs.model, torch.device("cpu"), torch.float32)
-        passages, questions = column(inputs.data / PASSAGES, "context", 24), column(inputs.data / QUESTIONS, "question", 6)
+        passages, questions = (
+            column(inputs.data / PASSAGES, "context", 24),
+            column(inputs.data / QUESTIONS, "question", 6),
+        )
         print(f"Model: {inputs.model_label}. Data: {inputs.data_label}.\n")
     model, texts = workloads.with_trained_adapter(model).eval(), [tokenizer.encode(text) for text in passages]
     copying = [f"{passage}\n\nCopy the passage above, word for word." for passage in passages[:6]]

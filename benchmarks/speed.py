@@ -76,7 +76,9 @@ def table(results: list[dict[str, Any]]) -> str:
     header = "Work | Side | Tokens/s | Ratio | Steps | Start-up, s | Peak GB | Of the limit | First loss | Setting"
     lines = [f"| {header} |", "|---" * 10 + "|"]
     for result in results:
-        sides = {side: {key: median(run[key] for run in runs) for key in runs[0]} for side, runs in result["runs"].items()}
+        sides = {
+            side: {key: median(run[key] for run in runs) for key in runs[0]} for side, runs in result["runs"].items()
+        }
         for side, run in sides.items():
             same = f"{run['same_texts']:.0f} texts equal" if side == "ours" else ""
             cells = [

@@ -154,7 +154,9 @@ def train(
             **setting,
         )
         data, start = Dataset.from_list(rows), time.perf_counter()
-        trainer = Timed(model=model, args=args, train_dataset=data, processing_class=tokenizer, callbacks=[clock], **extra)
+        trainer = Timed(
+            model=model, args=args, train_dataset=data, processing_class=tokenizer, callbacks=[clock], **extra
+        )
         if setting.get("packing"):  # as many steps over the same rows as without packing
             args.gradient_accumulation_steps = math.ceil(len(trainer.train_dataset) / size / work.steps)
         trainer.train()

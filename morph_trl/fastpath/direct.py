@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm
 
 from morph_trl.fastpath.kernels import RMSNorm, linear_parts, use_lean_layers
 from morph_trl.fastpath.packing import Group, Product
@@ -41,7 +42,7 @@ def direct_groups(lm: PreTrainedModel) -> list[Group] | None:
     return None if any(map(_is_altered, skipped)) else groups
 
 
-def _groups(layer: nn.Module) -> list[Group]:
+def _groups(layer: LlamaDecoderLayer) -> list[Group]:
     attention, mlp = layer.self_attn, layer.mlp
     return [
         (attention.q_proj, attention.k_proj, attention.v_proj),
@@ -100,7 +101,7 @@ class _Layer:
     checkpoint: Callable[[Product, Tensor], Tensor] | None
 
     @classmethod
-    def of(cls, layer: nn.Module, project: Project) -> "_Layer":
+    def of(cls, layer: LlamaDecoderLayer, project: Project) -> "_Layer":
         attention, (qkv, output, gate_up, down) = layer.self_attn, _groups(layer)
         config = attention.config
         # Mistral reads its window from the config. Llama and Granite have none, whatever their config holds.
@@ -139,7 +140,7 @@ class _Layer:
         return x.add(self.down(self.gate_up(self.mlp_norm(x))), alpha=self.residual_multiplier)
 
 
-def _norm(module: nn.Module) -> Product:
+def _norm(module: LlamaRMSNorm) -> Product:
     weight, epsilon = module.weight, module.variance_epsilon
     if torch.is_grad_enabled():
         return lambda x: RMSNorm.apply(x, weight, epsilon)

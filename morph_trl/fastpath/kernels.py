@@ -68,7 +68,7 @@ class LinearParts(NamedTuple):
         return not self.weight.requires_grad and (self.bias is None or not self.bias.requires_grad)
 
 
-def linear_parts(module: nn.Module) -> LinearParts | None:
+def linear_parts(module: Linear) -> LinearParts | None:
     """What an unquantized linear layer computes, with at most one plain LoRA. None for any other module."""
     base, lora = module, None
     if type(module) is LoraLinear:

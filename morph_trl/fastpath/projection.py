@@ -118,8 +118,9 @@ class _Adapters:
                 d_u.addmm_(d_low, self.a)
         else:
             d_a = tuple(d_low[:, rank].T @ self._drop(i, u.clone()) for i, rank in enumerate(self.ranks))
-            for i, rank in enumerate(self.ranks if d_u is not None else ()):
-                d_u += self._drop(i, d_low[:, rank] @ self.a[rank])
+            if d_u is not None:
+                for i, rank in enumerate(self.ranks):
+                    d_u += self._drop(i, d_low[:, rank] @ self.a[rank])
         parts = zip(self.loras, d_a, self.scales, self.rows, self.ranks, strict=True)
         return [x for lora, a, scale, row, rank in parts for x in (a, d_b[rank, row].T.to(lora.b.dtype) * scale)]
 

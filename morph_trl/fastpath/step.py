@@ -41,9 +41,9 @@ class Step:
         store, (rows, heads, tokens, size), key_heads = self.cache.own.layers[layer], query.shape, key.shape[1]
         if (kind := (window, query.shape, key_heads, store.dtype)) not in self._by_kind:
             first = 0 if window is None else max(0, self.shortest + 1 - window)
-            mask = _mask(self.written, self.written + 1, first, self.columns, window, heads // key_heads, store.dtype)
+            causal = _mask(self.written, self.written + 1, first, self.columns, window, heads // key_heads, store.dtype)
             sees_all = tokens == 1 and self.shortest + 1 == self.columns
-            self._by_kind[kind] = first, self.written[:, None, :, None].expand(key.shape), None if sees_all else mask
+            self._by_kind[kind] = first, self.written[:, None, :, None].expand(key.shape), None if sees_all else causal
         first, index, mask = self._by_kind[kind]
         keys, values = store[:, :rows, :, : self.columns].unbind()
         if query.dtype != store.dtype:  # rotary embeddings have promoted them under autocast

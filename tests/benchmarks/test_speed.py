@@ -52,7 +52,9 @@ def test_both_sides_do_the_same_work_on_random_weights(name, monkeypatch):
 def test_training_ends_after_the_step_that_passes_the_time_and_counts_only_its_tokens(monkeypatch):
     monkeypatch.setitem(inputs.SIZES, "tiny", ("qwen3", 16, 16, 1, 2, 1, 8, 2048))
     with inputs.prepared_inputs("random:tiny", "generated", [WORK["dpo"].file]) as found:
-        works = [Work("", "dpo", WORK["dpo"].file, 2, steps, seconds=limit) for steps, limit in ((3, 0), (1, 99), (3, 99))]
+        works = [
+            Work("", "dpo", WORK["dpo"].file, 2, steps, seconds=limit) for steps, limit in ((3, 0), (1, 99), (3, 99))
+        ]
         cut, one, whole = (
             workloads.train(
                 work,

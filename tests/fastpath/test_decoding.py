@@ -132,10 +132,9 @@ def test_a_draft_continues_the_longest_earlier_match(tokens, limit, draft):
 
 
 def test_drafts_save_passes_on_text_that_repeats():
-    model = tiny_model().eval()
-    (text,), shapes = expected(model, PROMPTS[:1], 100, []), watch_passes(model)
-    assert len(set(text[50:])) < 25, "this model should loop"
-    assert generate(model, PROMPTS[:1], Sampling(100, [])) == [text] and len(shapes) < 66
+    model = tiny_model(vocab_size=20, eos_token_id=None, pad_token_id=None).eval()  # so few tokens that it loops
+    (text,), shapes = expected(model, [[5, 6, 7]], 100, []), watch_passes(model)
+    assert generate(model, [[5, 6, 7]], Sampling(100, [])) == [text] and len(shapes) < 50
     assert max(rows * columns for rows, columns in shapes[1:]) <= drafts.STEP_TOKENS
 
 
