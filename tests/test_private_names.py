@@ -11,7 +11,8 @@ from datasets import Dataset
 from peft import LoraModel
 from sacrebleu import BLEU
 from torch.optim.lr_scheduler import LambdaLR
-from transformers import LlamaConfig, Trainer
+from transformers import LlamaConfig, TokenizersBackend, Trainer
+from transformers.utils import chat_template_utils
 
 from morph_trl import LatentTrainer, MorphDPOTrainer, MorphGRPOTrainer, MorphSFTTrainer
 from morph_trl.checkpointing import resume_state
@@ -94,8 +95,10 @@ def test_a_peft_hook_that_we_override_still_exists(name):
         (Dataset.from_dict({}), "_fingerprint"),
         (BLEU(), "_extract_corpus_statistics _compute_score_from_stats"),
         (ArgumentParser(), "_actions"),
+        (TokenizersBackend, "_encode_plus"),
+        (chat_template_utils, "_compile_jinja_template"),
     ],
-    ids=["module", "cpu", "aten", "scheduler", "config", "dataset", "sacrebleu", "argparse"],
+    ids=["module", "cpu", "aten", "scheduler", "config", "dataset", "sacrebleu", "argparse", "tokenizer", "template"],
 )
 def test_the_private_attributes_of_other_objects_still_exist(owner, names):
     assert not [name for name in names.split() if not hasattr(owner, name)]

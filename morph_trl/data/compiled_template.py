@@ -67,7 +67,7 @@ def _compiled(source: str) -> Callable[[JsonDict], str]:
 
 
 def _with_cached_checks(sandbox: "SandboxedEnvironment") -> "SandboxedEnvironment":
-    """A copy of `sandbox` that asks it once per type and attribute whether access is safe, as only those decide it."""
+    """A copy of `sandbox` with the same rules. A verdict depends only on a type and an attribute, so it is cached."""
     from jinja2.runtime import LoopContext
 
     verdicts: dict[tuple[type, str], bool] = {}

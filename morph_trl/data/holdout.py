@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from morph_trl.data.batches import iter_rows
 from morph_trl.data.examples import question_digest, row_hash
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.types import Row
@@ -38,7 +39,8 @@ class Holdout:
 
 
 def _hashes(rows: Iterable[Row], seed: int, attached: bool) -> np.ndarray:
-    return np.fromiter((row_hash((seed, question_digest(row, "text", attached))) for row in rows), np.int64)
+    digests = (question_digest(row, "text", attached) for row in iter_rows(rows))
+    return np.fromiter((row_hash((seed, digest)) for digest in digests), np.int64)
 
 
 def sample_indices(indices: np.ndarray | int, count: int, seed: int) -> np.ndarray:

@@ -7,13 +7,14 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import datasets
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset, Features, IterableDataset, List, Value
 
+from morph_trl.data.batches import Batch, iter_rows, rows_of
 from morph_trl.data.defaults import default_kwargs, savable_kwargs
 from morph_trl.data.examples import DropCounter, RowEncoder, question_digest, row_hash
 from morph_trl.data.hooks import code_digest
@@ -32,7 +33,7 @@ from morph_trl.data.workers import can_fork, default_workers, forked_map
 from morph_trl.feature import Rows
 from morph_trl.methods import DatasetType, Method
 from morph_trl.utils.errors import MorphError
-from morph_trl.utils.types import Json, Row
+from morph_trl.utils.types import Row
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -40,7 +41,6 @@ if TYPE_CHECKING:
 __all__ = ["Settings", "Summary", "prepare", "survey"]
 
 BATCH = 256
-Batch: TypeAlias = dict[str, list[Json]]
 _OUTPUT_COLUMNS = {
     DatasetType.SUPERVISED: ("input_ids", "labels"),
     DatasetType.PREFERENCE: ("prompt_ids", "chosen_ids", "rejected_ids"),
@@ -229,12 +229,12 @@ class _BatchEncoder:
         if workers is None:  # a feature's hooks may use libraries that do not survive a fork
             workers = 1 if self.encoder.features else default_workers(len(dataset))
         elif workers < 0 or (workers > 1 and not can_fork()):
-            return write(lambda batch: self.table(_rows_of(batch)), num_proc=workers)
+            return write(lambda batch: self.table(rows_of(batch)), num_proc=workers)
         # Values that come from the user's columns are left for `datasets` to convert.
         schema = None if self.carried or self.encoder.form == "tokens" else features.arrow_schema
 
         def table_at(start: int) -> Batch | pa.Table:
-            table = self.table(_rows_of(dataset[start : start + BATCH]))
+            table = self.table(rows_of(dataset[start : start + BATCH]))
             return table if schema is None else pa.table(table, schema)
 
         with closing(forked_map(table_at, range(0, len(dataset), BATCH), workers)) as tables:
@@ -242,22 +242,17 @@ class _BatchEncoder:
 
     def keeps(self, batch: Batch) -> list[bool]:
         """For a stream of prompts: which rows are usable."""
-        return [self.counter.keeps(e, self.encoder.settings.skip_broken) for e in self.encoder(_rows_of(batch))]
+        return [self.counter.keeps(e, self.encoder.settings.skip_broken) for e in self.encoder(rows_of(batch))]
 
     def kept_rows(self, batch: Batch) -> Batch:
         """For any other stream: the usable rows, tokenized."""
-        rows = _rows_of(batch)
+        rows = rows_of(batch)
         kept = [
             row | example.ids
             for row, example in zip(rows, self.encoder(rows), strict=True)
             if self.counter.keeps(example, self.encoder.settings.skip_broken)
         ]
         return {name: [row[name] for row in kept] for name in (*self.outputs, *self.carried)}
-
-
-def _rows_of(batch: Batch) -> list[Row]:
-    columns = list(batch.keys())
-    return [dict(zip(columns, values, strict=True)) for values in zip(*(batch[c] for c in columns), strict=True)]
 
 
 def _cache_key(dataset: Dataset, encoder: RowEncoder) -> str:
@@ -281,7 +276,7 @@ def _eval_questions(eval_dataset: Rows | dict[str, Rows] | None, settings: Setti
     rows = (
         row
         for part in parts
-        for row in (part.with_format(None) if isinstance(part, Dataset) else first_rows(part, STREAM_SAMPLE))
+        for row in iter_rows(part.with_format(None) if isinstance(part, Dataset) else first_rows(part, STREAM_SAMPLE))
     )
     digests = np.fromiter((question_digest(row, settings.dataset_text_field) for row in rows), np.int64)
     return digests[digests != 0]

@@ -29,7 +29,7 @@ class Settings:
         truncation_mode: "keep_start" or "keep_end".
         dataset_text_field: The column of plain text.
         completion_only_loss: False trains on the prompts too.
-        num_proc: The number of processes that tokenize.
+        num_proc: The number of processes that tokenize. None chooses it from the cores and the dataset's size.
         skip_broken: Drop and count rows that cannot be prepared, instead of raising.
         carried: Columns to copy to the tokenized rows.
         keep_wrong: Keep answers labelled as bad. The caller must mask their labels.

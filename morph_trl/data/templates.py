@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from morph_trl.data.batches import Batch, is_unformatted
 from morph_trl.data.chat import (
     adapt_chat,
     as_messages,
@@ -192,7 +193,7 @@ def as_conversations(dataset: Rows, tokenizer: Tokenizer, template: str | None) 
     rows = first_rows(dataset)
     if not rows or not isinstance(rows[0].get("prompt"), str) or not wraps_prompts(rows, tokenizer, template):
         return dataset
-    return dataset.map(_as_turns)
+    return dataset.map(_batch_as_turns, batched=True) if is_unformatted(dataset) else dataset.map(_as_turns)
 
 
 def _as_turns(row: Row) -> Row:
@@ -200,4 +201,12 @@ def _as_turns(row: Row) -> Row:
         column: [{"role": role, "content": row[column] or ""}]
         for column, role in ROLE_OF_COLUMN.items()
         if column in row and isinstance(row[column], str | None)
+    }
+
+
+def _batch_as_turns(batch: Batch) -> Batch:
+    return {
+        column: [_as_turns({column: cell}).get(column, cell) for cell in batch[column]]
+        for column in ROLE_OF_COLUMN
+        if column in batch and any(isinstance(cell, str | None) for cell in batch[column])
     }

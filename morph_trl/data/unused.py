@@ -12,6 +12,7 @@ from itertools import islice
 
 from datasets import Dataset
 
+from morph_trl.data.batches import iter_rows
 from morph_trl.data.examples import RowEncoder
 from morph_trl.data.layouts.lineage import Lineage
 from morph_trl.data.names import NESTED_COLUMNS, RAW_PROMPT
@@ -153,7 +154,7 @@ def _unrendered_keys(
     if tokenizer is None or not any(name == "tools" or str(features.get(name)) not in plain for name in trained):
         return
     holders: dict[str, list[Row]] = defaultdict(list)
-    for row in dataset if isinstance(dataset, Dataset) else islice(dataset, STREAM_SAMPLE):
+    for row in iter_rows(dataset) if isinstance(dataset, Dataset) else islice(dataset, STREAM_SAMPLE):
         row = {name: row[name] for name in (*trained, "chat_template_kwargs") if name in row}
         if isinstance(row.get("tools"), str):
             with suppress(ValueError):

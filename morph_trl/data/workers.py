@@ -73,6 +73,7 @@ def _work(function: Callable[[int], T], items: Sequence[int], sender: Connection
         receiver.close()
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # the parent's handlers save and clean up
     gc.freeze()  # a collection would copy every page of the parent's objects
+    gc.set_threshold(100_000)  # or it walks each batch's lists many times, to free nothing
     os.putenv("TOKENIZERS_PARALLELISM", "false")  # the parent's thread pool does not survive the fork
     with suppress(Exception):  # the parent repeats the item, and raises
         for item in items:

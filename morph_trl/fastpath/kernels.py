@@ -6,7 +6,7 @@ for the backward pass decides the peak memory. Any other device, precision or va
 
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
@@ -68,22 +68,26 @@ class LinearParts(NamedTuple):
         return not self.weight.requires_grad and (self.bias is None or not self.bias.requires_grad)
 
 
-def linear_parts(module: Linear) -> LinearParts | None:
+def linear_parts(module: nn.Module) -> LinearParts | None:
     """What an unquantized linear layer computes, with at most one plain LoRA. None for any other module."""
-    base, lora = module, None
     if type(module) is LoraLinear:
-        base, active = module.base_layer, [name for name in module.active_adapters if name in module.lora_A]
-        if module.merged or len(active) > 1:
-            return None
-        for name in () if module.disable_adapters else active:
-            if name in module.lora_variant or module.lora_B[name].bias is not None:
-                return None
-            dropout = module.lora_dropout[name]
-            rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
-            lora = Lora(module.lora_A[name].weight, module.lora_B[name].weight, module.scaling[name], rate)
-    if type(base) not in (nn.Linear, Conv1D) or type(base.weight) is not nn.Parameter:
+        return _adapted_parts(module)
+    if type(module) not in (nn.Linear, Conv1D) or type(weight := module.weight) is not nn.Parameter:
         return None
-    return LinearParts(base.weight.T if type(base) is Conv1D else base.weight, base.bias, lora)
+    return LinearParts(weight.T if type(module) is Conv1D else weight, cast(Tensor | None, module.bias), None)
+
+
+def _adapted_parts(layer: LoraLinear) -> LinearParts | None:
+    base, active = linear_parts(layer.base_layer), [name for name in layer.active_adapters if name in layer.lora_A]
+    if base is None or base.lora or layer.merged or len(active) > 1:
+        return None
+    if layer.disable_adapters or not active:
+        return base
+    (name,) = active
+    if name in layer.lora_variant or layer.lora_B[name].bias is not None:
+        return None
+    rate = getattr(layer.lora_dropout[name], "p", 0.0) if layer.lora_dropout[name].training else 0.0
+    return base._replace(lora=Lora(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name], rate))
 
 
 def _lean_lora(layer: LoraLinear, x: Tensor, up: Tensor | None = None) -> Tensor | None:
