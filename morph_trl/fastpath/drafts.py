@@ -10,6 +10,7 @@ def look_up(tokens: np.ndarray, limit: int) -> list[int]:
     """At most `limit` tokens: what followed the longest earlier occurrence of the end of `tokens`.
 
     A longer match is likelier to continue, so a match of n tokens drafts n - 1. Of equal matches the latest is used.
+    What followed it is repeated if it is shorter than that, as in a loop.
     """
     ends, matched = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
     while matched <= limit:
@@ -18,7 +19,7 @@ def look_up(tokens: np.ndarray, limit: int) -> list[int]:
         if not len(longer):
             break
         ends, matched = longer, matched + 1
-    return tokens[ends[-1] + 1 : ends[-1] + matched].tolist() if len(ends) else []
+    return np.resize(tokens[ends[-1] + 1 :], matched - 1).tolist() if len(ends) else []
 
 
 def accepted(draft: list[int], drawn: list[int]) -> list[int]:

@@ -124,6 +124,7 @@ def test_a_prefix_is_stored_once_and_computed_once_however_late_its_rows_enter(m
         ([1, 2, 3, 4, 5, 6, 9, 3, 8, 1, 2, 3], 7, [4, 5]),  # the longest match, not the latest
         ([1, 2, 3, 1, 2, 4, 9, 1, 2], 7, [4]),
         ([1, 2, 3, 4, 5, 6, 7, 1, 2, 3, 4], 2, [5, 6]),
+        ([9, 1, 2, 1, 2, 1, 2, 1, 2], 7, [1, 2, 1, 2, 1]),
         ([5], 7, []),
     ],
 )
