@@ -5,7 +5,7 @@ The model's own weights are never written to, so nothing drifts however often th
 | `weights` | Stored as | LoRA | Kernel |
 |---|---|---|---|
 | "16bit" | fp16 | kept apart, so training it repacks nothing | FBGEMM's, with fp32 activations |
-| "8bit" | 8 bits, with a scale and a bias for each 64 | merged | the same, and `_EightBit`'s for one token |
+| "8bit" | 8 bits, with a scale and a bias for each 96 | merged | the same, and `_EightBit`'s for one token |
 | "exact" | fp32 | merged | oneDNN's |
 | "bf16" | bf16 | kept apart | oneDNN's, with bf16 activations: for many rows of a run that trains in bf16 |
 """
@@ -28,7 +28,7 @@ Weights: TypeAlias = Literal["16bit", "8bit", "exact"]
 Format: TypeAlias = Weights | Literal["bf16"]
 Product: TypeAlias = Callable[[Tensor], Tensor]  # [tokens, in] to [tokens, out]
 Group: TypeAlias = tuple[Linear, ...]  # layers that read the same input, and run as one product
-_BLOCK = 64
+_BLOCK = 96  # the kernel's sums just fit in AVX2's registers
 
 
 @cache
@@ -41,8 +41,9 @@ def has_fbgemm() -> bool:
 
 
 def _in_16_bits(weight: Tensor) -> Product:
-    packed, multiply = torch.ops.quantized.linear_prepack_fp16(weight, None), torch.ops.quantized.linear_dynamic_fp16
-    return lambda x: multiply.default(x, packed)
+    # `op` skips the Python wrapper, which searches the arguments for fake tensors on every call.
+    packed, multiply = torch.ops.quantized.linear_prepack_fp16(weight, None), torch.ops.quantized.linear_dynamic_fp16.op
+    return lambda x: multiply(x, packed)
 
 
 def _for_onednn(weight: Tensor, rows: int) -> Product:
@@ -65,18 +66,17 @@ class _EightBit:
     def __init__(self, weight: Tensor) -> None:
         self.outputs, inputs = weight.shape
         blocks = pad(weight, (0, 0, 0, -self.outputs % _BLOCK)).view(-1, _BLOCK, inputs).mT  # [bags, inputs, block]
-        self.shape = blocks.shape[:2]
+        self.bags, self.sum = len(blocks), torch.ops.quantized.embedding_bag_byte_rowwise_offsets.op
         self.table = torch.ops.quantized.embedding_bag_byte_prepack(blocks.flatten(0, 1).contiguous())
-        self.indices, self.offsets = _bags(*self.shape)
+        self.indices, self.offsets = _bags(self.bags, inputs)
         rounded = torch.ops.quantized.embedding_bag_byte_unpack(self.table).view(blocks.shape).mT.flatten(0, 1)
         self.several = _in_16_bits(rounded[: self.outputs].contiguous())
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.shape[0] > 1:
             return self.several(x)
-        sums = torch.ops.quantized.embedding_bag_byte_rowwise_offsets.default(
-            self.table, self.indices, self.offsets, False, 0, False, x.expand(self.shape).reshape(-1), None, True
-        ).view(1, -1)
+        factors = torch.from_numpy(x.numpy().repeat(self.bags, 0).ravel())  # a fifth of the time of torch's `repeat`
+        sums = self.sum(self.table, self.indices, self.offsets, False, 0, False, factors, None, True).view(1, -1)
         return sums[:, : self.outputs] if self.outputs % _BLOCK else sums
 
 

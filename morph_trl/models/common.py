@@ -21,7 +21,9 @@ def causal_lm(model: Model) -> PreTrainedModel:
 
 def head_logits(lm: PreTrainedModel, hidden: Tensor) -> Tensor:
     """The fp32 logits that the model's own `forward` computes from its last hidden states."""
-    logits = lm.get_output_embeddings()(hidden).float() / getattr(lm.config, "logits_scaling", 1.0)
+    logits = lm.get_output_embeddings()(hidden).float()
+    if (scaling := getattr(lm.config, "logits_scaling", 1.0)) != 1:
+        logits = logits / scaling
     softcap = getattr(lm.config, "final_logit_softcapping", None)
     return torch.tanh(logits / softcap) * softcap if softcap else logits
 
@@ -30,11 +32,14 @@ def head_logits(lm: PreTrainedModel, hidden: Tensor) -> Tensor:
 def inference(model: nn.Module) -> Iterator[None]:
     """Run in eval mode and without gradients, then restore each module's own mode."""
     modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+    if switches := any(training for _, training in modes):
+        model.eval()
     try:
         with torch.no_grad():
             yield
     finally:
-        model.train(modes[0][1])  # this also makes Transformers swap its training kernels back in
+        if switches:
+            model.train(modes[0][1])  # this also makes Transformers swap its training kernels back in
         for module, training in modes:
-            module.training = training
+            if module.training != training:
+                module.training = training
