@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -55,7 +56,7 @@ class TreeLayout:
         rows = [(path, len(path) - prefix) for path, prefix in zip(plan.paths, plan.shared, strict=True)]
         self.rows = [(path, own) for path, own in rows if own]
         self.blocks: list[_Block] = []
-        for path, own in self.rows:
+        for path, own in (piece for row in self.rows for piece in (_pieces(*row) if device.type == "cpu" else [row])):
             if not self.blocks or self.blocks[-1].queries + own > _MERGED_QUERIES:
                 self.blocks.append(_Block(prefix=path[:-own]))
             self.blocks[-1].paths.append((path, own))
@@ -160,6 +161,13 @@ class TreeLayout:
         keys = np.concatenate([path for path, _ in self.rows])
         bounds = np.cumsum([(0, 0), *((own, len(path)) for path, own in self.rows)], axis=0).T  # [2, rows + 1]
         return torch.from_numpy(keys).to(self.device), torch.tensor(bounds.tolist(), dtype=torch.int32).to(self.device)
+
+
+def _pieces(path: np.ndarray, own: int) -> list[tuple[np.ndarray, int]]:
+    """A row as several, each continuing the last. The CPU kernel skips masked keys only in blocks of `_LONG`."""
+    count = 1 if len(path) >= _LONG else -(-own // _MERGED_QUERIES)
+    ends = [len(path) - own + own * piece // count for piece in range(count + 1)]
+    return [(path[:end], end - start) for start, end in pairwise(ends)]
 
 
 def _rows_of(mask: Tensor | None, prefix: int, queries: Tensor, keys: int) -> Tensor:

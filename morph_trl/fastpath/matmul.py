@@ -8,6 +8,8 @@ from torch import Tensor
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 # Below this many multiply-adds, generating a kernel for a new shape costs oneDNN more than it saves.
 _ONEDNN_FROM = 2**24
+# The backward pass multiplies by a transposed weight. With AVX2, oneDNN does that at 0.7 of MKL's rate.
+_ONEDNN_TRANSPOSES = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
@@ -17,6 +19,7 @@ def compute_dtype(weight: Tensor) -> torch.dtype:
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x W' for CPU matrices, without autograd. `torch.mm` gives fp32 to MKL, which is slower than oneDNN on AMD."""
-    if HAS_ONEDNN and x.dtype == torch.float32 and len(x) * weight.numel() >= _ONEDNN_FROM:
+    suits = x.dtype == torch.float32 and (_ONEDNN_TRANSPOSES or weight.is_contiguous())
+    if HAS_ONEDNN and suits and len(x) * weight.numel() >= _ONEDNN_FROM:
         return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
     return x @ weight.T

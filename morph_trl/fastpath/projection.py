@@ -49,14 +49,8 @@ class _Projection(torch.autograd.Function):
             if gated:
                 gate, up = x.chunk(2, 1)
                 u = silu(gate).mul_(up)
-            out, adapters, low = (
-                linear(u, _joined([layer.weight for layer in layers], x.dtype)),
-                _Adapters(layers, x.dtype),
-                None,
-            )
-            if adapters.loras:
-                low = adapters.down(u)
-                out.addmm_(low, adapters.b.T)
+            out, adapters = linear(u, _joined([layer.weight for layer in layers], x.dtype)), _Adapters(layers, x.dtype)
+            low = adapters.forward(u, out) if adapters.loras else None
             for layer, part in zip(layers, out.split([len(layer.weight) for layer in layers], 1), strict=True):
                 if layer.bias is not None:
                     part += layer.bias
@@ -86,7 +80,7 @@ class _Projection(torch.autograd.Function):
 
 
 class _Adapters:
-    """The LoRAs of one group of layers, as one A [ranks, in] and one block-diagonal, scaled B [out, ranks]."""
+    """The LoRAs of one group of layers, as one A [ranks, in] and each one's B [out, rank]."""
 
     def __init__(self, layers: list[LinearParts], dtype: torch.dtype, seeds: list[int] | None = None) -> None:
         self.loras = [layer.lora for layer in layers if layer.lora]
@@ -99,19 +93,22 @@ class _Adapters:
         rows = zip(layers, _slices([len(layer.weight) for layer in layers]), strict=True)
         self.rows, self.ranks = [row for layer, row in rows if layer.lora], _slices([len(x.a) for x in self.loras])
         self.a = _joined([lora.a for lora in self.loras], dtype)
-        self.b = self.a.new_zeros(sum(len(layer.weight) for layer in layers), len(self.a))
-        for lora, scale, row, rank in zip(self.loras, self.scales, self.rows, self.ranks, strict=True):
-            torch.mul(lora.b, scale, out=self.b[row, rank])
+        self.b = [(lora.b * scale).to(dtype) for lora, scale in zip(self.loras, self.scales, strict=True)]
 
-    def down(self, u: Tensor) -> Tensor:
-        """dropout(u) A' [tokens, ranks], with a mask of its own for each LoRA."""
+    def forward(self, u: Tensor, out: Tensor) -> Tensor:
+        """Add the LoRAs to `out`, and return dropout(u) A' [tokens, ranks]. Each has a mask of its own."""
         if not self.seeds:
-            return u @ self.a.T
-        return torch.cat([self._drop(i, u.clone()) @ self.a[rank].T for i, rank in enumerate(self.ranks)], 1)
+            low = u @ self.a.T
+        else:
+            low = torch.cat([self._drop(i, u.clone()) @ self.a[rank].T for i, rank in enumerate(self.ranks)], 1)
+        for b, row, rank in zip(self.b, self.rows, self.ranks, strict=True):
+            out[:, row].addmm_(low[:, rank], b.T)
+        return low
 
     def backward(self, upstream: Tensor, u: Tensor, low: Tensor, d_u: Tensor | None) -> list[Tensor]:
         """The gradients of each A and B. That of `u` is added to `d_u`."""
-        d_low, d_b = upstream @ self.b, low.T @ upstream
+        d_low = torch.cat([upstream[:, row] @ b for b, row in zip(self.b, self.rows, strict=True)], 1)
+        d_b = [low[:, rank].T @ upstream[:, row] for row, rank in zip(self.rows, self.ranks, strict=True)]
         if not self.seeds:
             d_a = (d_low.T @ u).split([len(lora.a) for lora in self.loras])
             if d_u is not None:
@@ -121,8 +118,8 @@ class _Adapters:
             if d_u is not None:
                 for i, rank in enumerate(self.ranks):
                     d_u += self._drop(i, d_low[:, rank] @ self.a[rank])
-        parts = zip(self.loras, d_a, self.scales, self.rows, self.ranks, strict=True)
-        return [x for lora, a, scale, row, rank in parts for x in (a, d_b[rank, row].T.to(lora.b.dtype) * scale)]
+        parts = zip(self.loras, d_a, d_b, self.scales, strict=True)
+        return [x for lora, a, b, scale in parts for x in (a, b.T.to(lora.b.dtype) * scale)]
 
     def _drop(self, index: int, x: Tensor) -> Tensor:
         assert self.seeds
