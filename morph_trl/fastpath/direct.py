@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm
 
-from morph_trl.fastpath.kernels import RMSNorm, linear_parts, use_lean_layers
+from morph_trl.fastpath.kernels import RMSNorm, has_foreign_forward, linear_parts
 from morph_trl.fastpath.packing import Group, Product
 from morph_trl.models.architectures import architecture
 from morph_trl.models.layouts import Layout
@@ -57,11 +57,7 @@ def _is_altered(module: nn.Module) -> bool:
     own = vars(module)
     if len(module._forward_pre_hooks) > ("attention_configs" in own) or module._forward_hooks or "_call_impl" in own:
         return True
-    if module._backward_hooks or module._backward_pre_hooks:
-        return True
-    patch = own.get("forward")
-    unpatched = patch is None or getattr(patch, "__func__", None) is type(module).forward
-    return not unpatched and getattr(patch, "__module__", None) != use_lean_layers.__module__
+    return bool(module._backward_hooks or module._backward_pre_hooks) or has_foreign_forward(module)
 
 
 class DirectBackbone:

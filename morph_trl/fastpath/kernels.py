@@ -45,6 +45,13 @@ def use_lean_layers(lm: PreTrainedModel) -> None:
         module.forward = MethodType(forward, module)
 
 
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether something other than `use_lean_layers` has replaced `module.forward`."""
+    patch = vars(module).get("forward")
+    unpatched = patch is None or getattr(patch, "__func__", None) is type(module).forward
+    return not unpatched and getattr(patch, "__module__", None) != __name__
+
+
 def _applies(*tensors: Tensor) -> bool:
     return all(x.is_cpu and x.dtype == torch.float32 for x in tensors) and not torch.is_autocast_enabled("cpu")
 

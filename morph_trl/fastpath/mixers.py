@@ -7,7 +7,6 @@ its output returns to the flat sequence. Every other layer still runs once per d
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from types import MethodType
 
 import numpy as np
 import torch
@@ -46,7 +45,7 @@ def mixer_kwargs(lm: PreTrainedModel, plan: Plan, device: torch.device) -> Kwarg
         return {}
     for module in modules:
         # Not `forward`, which Transformers resets when it swaps kernels.
-        vars(module)["_call_impl"] = MethodType(_call_mixer, module)
+        vars(module)["_call_impl"] = partial(_call_mixer, module)
     return {"mixer_layout": mixer_layout(plan, convolution_width(lm.config), device)}
 
 

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
-from morph_trl.fastpath.kernels import Linear, LinearParts, linear_parts
+from morph_trl.fastpath.kernels import Linear, LinearParts, has_foreign_forward, linear_parts
 from morph_trl.fastpath.matmul import HAS_ONEDNN
 
 Weights: TypeAlias = Literal["16bit", "8bit", "exact"]
@@ -29,6 +29,7 @@ Format: TypeAlias = Weights | Literal["bf16"]
 Product: TypeAlias = Callable[[Tensor], Tensor]  # [tokens, in] to [tokens, out]
 Group: TypeAlias = tuple[Linear, ...]  # layers that read the same input, and run as one product
 _BLOCK = 96  # the kernel's sums just fit in AVX2's registers
+_PACKING_THREADS = 4  # FBGEMM packs on one thread. Each of these starts its own OpenMP team, and holds fp32 copies
 
 
 @cache
@@ -100,10 +101,13 @@ class PackedWeights:
     def __len__(self) -> int:
         return len(self._kept)
 
+    def clear(self) -> None:
+        self._kept = {}
+
     def products(self, groups: Sequence[Group], weights: Format, rows: int) -> dict[Group, Product]:
         """Each group's outputs side by side, with its bias and its adapter as they are now."""
         self._kept = {key: self._kept[key] for group in groups if (key := (group, weights)) in self._kept}
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # FBGEMM packs on one thread
+        with ThreadPoolExecutor(min(torch.get_num_threads(), _PACKING_THREADS)) as pool:
             return dict(zip(groups, pool.map(partial(self._product, weights, rows), groups), strict=True))
 
     @torch.no_grad()
@@ -130,7 +134,8 @@ class PackedWeights:
 def _pack(weight: Tensor, weights: Format, rows: int) -> Product:
     if weights == "bf16":
         return _for_onednn(weight.bfloat16(), rows)
-    if not weight.abs().max() <= torch.finfo(torch.float16).max:  # FBGEMM would clamp it, and hide a divergence
+    # FBGEMM would clamp a larger weight, and hide a divergence.
+    if not torch.stack(weight.aminmax()).abs().max() <= torch.finfo(torch.float16).max:
         return _for_onednn(weight, rows)
     return _EightBit(weight) if weights == "8bit" else _in_16_bits(weight)
 
@@ -160,7 +165,7 @@ def _with_lora(product: Product, layers: list[LinearParts]) -> Product:
 def linear_layers(parent: nn.Module) -> Iterator[Linear]:
     """The layers under `parent` that can be packed."""
     for module in parent.children():
-        if linear_parts(module):
+        if linear_parts(module) and not any(map(has_foreign_forward, module.modules())):
             yield module
         elif not hasattr(module, "base_layer"):  # other PEFT layers read the weights of their parts directly
             yield from linear_layers(module)

@@ -48,6 +48,7 @@ _MATCHED = {
     *("max_length", "pad_token_id", "bos_token_id", "use_cache", "cache_implementation"),
     *("output_attentions", "output_hidden_states", "transformers_version", "_from_model_config"),
 }
+_NEUTRAL: Kwargs = {"repetition_penalty": 1.0, "do_sample": True}
 
 
 class Streamer(Protocol):
@@ -155,7 +156,8 @@ class Sampler:
         """
         hooks = forward_hooks(self.lm)
         with self.prepared(1, _PACK_FROM_STEPS) as backbone:
-            if unsupported_reason(self.model) or not hooks.is_plain:
+            unmatched = unmatched_options(self.lm.generation_config, _NEUTRAL)
+            if unmatched or unsupported_reason(self.model) or not hooks.is_plain:
                 transformers_generate(self.model, [prompt], sampling, streamer=streamer)
                 return
             requests = queue_up([np.array(self._checked([prompt], sampling, None)[0])], 1, share=False)
@@ -208,7 +210,7 @@ class Sampler:
     @contextmanager
     def prepared(self, rows: int, steps: int) -> Iterator[Backbone]:
         """The model ready to decode about `rows` at once, for at most `steps`."""
-        lm = self.lm
+        lm, head = self.lm, self.lm.get_output_embeddings()
         if reason := unsupported_reason(self.model):
             _log_fallback(reason)
         else:
@@ -229,7 +231,11 @@ class Sampler:
                     torch.autocast("cpu", enabled=False) if fused else nullcontext(),
                     torch.inference_mode() if fused else nullcontext(),
                 ):
-                    yield DirectBackbone(lm, partial(_project, products)) if fused else partial(_run_modules, lm)
+                    if not fused:
+                        yield partial(_run_modules, lm)
+                    else:  # it returns fp32, which only a packed head takes in any model
+                        direct, packs_head = DirectBackbone(lm, partial(_project, products)), (head,) in products
+                        yield direct if packs_head else lambda *inputs: direct(*inputs).to(head.weight.dtype)
             finally:
                 if self.graph:
                     self.graph.reset()
@@ -282,8 +288,7 @@ def _run_modules(
 def unmatched_options(defaults: GenerationConfig, options: Kwargs) -> list[str]:
     """The settings of a `generate` call, made with `options` over a model's `defaults`, that this sampler lacks."""
     settings = defaults.to_diff_dict() | {name: value for name, value in options.items() if value is not None}
-    neutral = {"repetition_penalty": 1.0, "do_sample": True}
-    return [f"`{name}`" for name, value in settings.items() if name not in _MATCHED and value != neutral.get(name)]
+    return [f"`{name}`" for name, value in settings.items() if name not in _MATCHED and value != _NEUTRAL.get(name)]
 
 
 @cache

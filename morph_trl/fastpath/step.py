@@ -1,5 +1,7 @@
 """Attention in a decoding step. With equal sizes and no shared prefix, every step runs the same operations."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -83,17 +85,10 @@ class _SharedPrefixes:
     """
 
     def __init__(self, cache: KeyValueCache, written: Tensor) -> None:
-        self.store, device = cache.shared, written.device
-        slots = [cache.shared_slots[prefix] if prefix else None for prefix in cache.prefixes]
-        members: list[list[int]] = [[] for _ in range(max(slot or 0 for slot in slots) + 1)]
-        places = []
-        for row, slot in enumerate(slots):
-            places.append(0 if slot is None else len(members[slot]))
-            if slot is not None:
-                members[slot].append(row)
-        width, lengths = max(map(len, members)), [prefix.length if prefix else 0 for prefix in cache.prefixes]
-        self.members = torch.tensor([rows + [0] * (width - len(rows)) for rows in members], device=device)
-        self.slots, self.places, self.lengths = torch.tensor([[x or 0 for x in slots], places, lengths], device=device)
+        self.store = cache.shared
+        slots = tuple(cache.shared_slots[prefix] if prefix else None for prefix in cache.prefixes)
+        lengths = tuple(prefix.length if prefix else 0 for prefix in cache.prefixes)
+        self.members, (self.slots, self.places, self.lengths) = _membership(slots, lengths, written.device)
         self.columns, self.positions = max(lengths), written + self.lengths[:, None]
         self._masks: dict[int | None, Tensor] = {}
 
@@ -112,6 +107,22 @@ class _SharedPrefixes:
         # A row without a prefix has been given another row's result, which must get no weight.
         share = (weight - own_weight).sigmoid_().mul_(self.lengths[:, None, None] > 0)
         return own.lerp(shared, share.unsqueeze(3).to(own.dtype))
+
+
+@lru_cache(maxsize=1)  # a copy to the device waits for it, so there is one only when the rows change
+def _membership(slots: tuple[int | None, ...], lengths: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each prefix's rows [prefixes, width]; and each row's prefix, place among those and prefix length [3, rows]."""
+    members: list[list[int]] = [[] for _ in range(max(slot or 0 for slot in slots) + 1)]
+    places = []
+    for row, slot in enumerate(slots):
+        places.append(0 if slot is None else len(members[slot]))
+        if slot is not None:
+            members[slot].append(row)
+    width = max(map(len, members))
+    return (
+        torch.tensor([rows + [0] * (width - len(rows)) for rows in members], device=device),
+        torch.tensor([[slot or 0 for slot in slots], places, lengths], device=device),
+    )
 
 
 def _mask(

@@ -7,11 +7,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, TrainingArguments
 
 from morph_trl.models.architectures import architecture
-from morph_trl.models.hardware import cpu_has_bf16
 from morph_trl.utils.logging import logger
 
 _HALF = (torch.float16, torch.bfloat16)
-_BF16_FROM_WIDTH = 512  # narrower models spend too little of their time in matrix products
 
 
 def settle_precision(args: TrainingArguments, config: PreTrainedConfig, dtype: str | None = None) -> None:
@@ -26,14 +24,6 @@ def settle_precision(args: TrainingArguments, config: PreTrainedConfig, dtype: s
         args.bf16, args.fp16, args.mixed_precision = False, False, "no"
         if dtype != "float32":
             logger.info(f"fp16 is off: {config.model_type} models overflow in it, and this device has no native bf16.")
-
-
-def use_cpu_bf16(args: TrainingArguments, config: PreTrainedConfig) -> None:
-    """Turn bf16 mixed precision on, if the user left it open and it is faster for this model on this CPU."""
-    pays = architecture(config).llama_layers and config.hidden_size >= _BF16_FROM_WIDTH
-    if getattr(args, "may_use_cpu_bf16", False) and pays and cpu_has_bf16():
-        args.bf16, args.mixed_precision = True, "bf16"
-        logger.info("Training in bf16 mixed precision, which this CPU has instructions for. `--bf16 false` is fp32.")
 
 
 def upcast_trainable(model: nn.Module) -> None:

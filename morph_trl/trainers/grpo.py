@@ -101,6 +101,7 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
         self._regrouping = None  # a resume replaces the generation that it was made from
         result = super().train(*args, **kwargs)
         self._reward_monitor.close()
+        self._sampler.packed.clear()
         return result
 
     def _generate(self, prompts: list[Text]) -> tuple:
@@ -159,7 +160,10 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
         sampling = Sampling(config.max_new_tokens, stops, config.temperature, config.top_k, config.top_p, min_p)
         with self.accelerator.autocast():
             self.fast_path.check(torch.tensor(prompt_ids[0]))  # the sampler shares its attention, and runs first
-            return self._sampler.generate(prompt_ids, sampling, batch_size=len(prompt_ids)), None, None
+            completions = self._sampler.generate(prompt_ids, sampling, batch_size=len(prompt_ids))
+        if not hasattr(self.model, "peft_config"):  # the next step changes the weights that were packed
+            self._sampler.packed.clear()
+        return completions, None, None
 
     def _calculate_rewards(
         self, inputs: list[JsonDict], prompts: list[Text], completions: list[Text], completion_ids_list: list[list[int]]

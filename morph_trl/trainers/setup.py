@@ -1,17 +1,13 @@
 """Builds a trainer's `RunSetup` from its arguments, and switches on the features that the run needs."""
 
-from pathlib import Path
-
 from datasets import Dataset, IterableDataset
-from transformers import TrainingArguments
 
-from morph_trl.checkpointing.store import manifest_of
 from morph_trl.data.attachments import without_decoding
 from morph_trl.data.templates import columns_of
 from morph_trl.feature import RunSetup, detect
 from morph_trl.methods import Method
-from morph_trl.models.distributed import check_launch, sharding
-from morph_trl.models.precision import settle_precision, use_cpu_bf16
+from morph_trl.models.distributed import check_launch
+from morph_trl.models.precision import settle_precision
 from morph_trl.models.reference import match_reference_attention
 from morph_trl.models.saved import saved_features
 from morph_trl.models.setup import (
@@ -20,10 +16,10 @@ from morph_trl.models.setup import (
     is_text_only,
     loading_options,
     model_config,
-    resume_checkpoint,
     set_up_lora_targets,
     set_up_tokenizer,
 )
+from morph_trl.trainers.cpu_precision import settle_cpu_precision
 from morph_trl.utils.logging import logger
 from morph_trl.utils.types import Kwargs
 
@@ -63,20 +59,5 @@ def set_up_run(method: Method, init_kwargs: Kwargs, source: str, run: RunSetup |
         logger.warning(f"{note[0].upper()}{note[1:]}.")
     for feature in run.features.values():
         feature.configure(init_kwargs)
-    if _is_plain_lora(init_kwargs, run) and not _resumes_fp32(args):
-        use_cpu_bf16(args, config)
+    settle_cpu_precision(init_kwargs, run, config)
     return run
-
-
-def _is_plain_lora(init_kwargs: Kwargs, run: RunSetup) -> bool:
-    """Whether the run is LoRA on unquantized weights, with no feature, and asks for the fast path."""
-    args, adapter = init_kwargs["args"], adapter_of(init_kwargs)
-    quantized = init_kwargs.get("quantization_config") or getattr(init_kwargs["model"], "is_quantized", False)
-    is_lora = adapter is not None and adapter.peft_type == "LORA"
-    return is_lora and getattr(args, "fast_path", False) and not (quantized or run.features or sharding(args))
-
-
-def _resumes_fp32(args: TrainingArguments) -> bool:
-    """A run keeps the precision that it began in, which may be from an earlier release or another CPU."""
-    checkpoint = resume_checkpoint(args)
-    return checkpoint is not None and manifest_of(Path(checkpoint)).get("settings", {}).get("bf16") is False

@@ -124,7 +124,8 @@ def test_long_sources_are_cut_and_counted_and_references_stay_whole(tmp_path, mo
     task, seen = get_task("translation", test_data=write(tmp_path / "long.jsonl", records)), []
     model.model.register_forward_pre_hook(lambda _, args, given: seen.append(given["input_ids"]), with_kwargs=True)
     evaluation = evaluate(model, tokenizer, task, max_new_tokens=1, batch_size=1)
-    assert {tokenizer.decode(ids[0]) for ids in seen} == {f"<bos><vi>{'q' * 128}<en>", f"<bos><ja>{'q' * 127}<en>"}
+    # The second prompt's <bos> is in the cache already.
+    assert [tokenizer.decode(ids[0]) for ids in seen] == [f"<bos><ja>{'q' * 127}<en>", f"<vi>{'q' * 128}<en>"]
     assert evaluation.to_json()["sources_cut"] == 1
     row = evaluation.rows[1]
     assert row["source_cut"] and row["reference"] == records[1]["en"] and "鬱" in row["prompt"][0]["content"]

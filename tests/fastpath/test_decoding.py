@@ -175,6 +175,13 @@ def test_a_chat_computes_only_what_is_new_in_each_turn(arch):
         prompt = prompt + text
 
 
+def test_a_chat_follows_the_settings_that_the_sampler_lacks():
+    model, streamer = varied_model("llama").eval(), Collected()
+    model.generation_config.suppress_tokens = expected(model, DOCUMENTS[:1], 1, [])[0]
+    Sampler(model).stream(DOCUMENTS[0], Sampling(1, []), streamer)
+    assert streamer[1] == expected(model, DOCUMENTS[:1], 1, [])[0] != model.generation_config.suppress_tokens
+
+
 @pytest.fixture
 def with_graphs(monkeypatch):
     as_on_a_gpu(monkeypatch)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import TrainerCallback
 
 from morph_trl.fastpath import packing, sampler
 from morph_trl.fastpath.sampler import Sampler, generate
@@ -12,7 +13,7 @@ from morph_trl.utils.errors import MorphError
 from tests.fastpath.models import varied_model
 from tests.fastpath.test_sampler import PROMPTS, STOPS, one_by_one
 from tests.tiny import tiny_model
-from tests.trainers.sides import with_lora
+from tests.trainers.sides import build, with_lora
 
 pytestmark = pytest.mark.skipif(not packing.has_fbgemm(), reason="this build of torch has no FBGEMM")
 STEPS = Sampling(14, STOPS)
@@ -116,3 +117,34 @@ def test_many_rows_of_a_bf16_run_are_multiplied_in_bf16(arch, dtype, packs):
         first = torch.tensor([row[:1] for row in generate(model.to(dtype), PROMPTS * 2, STEPS)])
     assert (logits.amax(1, keepdim=True) - logits.gather(1, first)).max() < 0.05
     assert set(packs) == {"bf16" if sampler.cpu_has_bf16() else "16bit"}
+
+
+def test_a_16_bit_head_that_cannot_be_packed_gets_its_own_dtype():
+    config = LoraConfig(target_modules="all-linear", trainable_token_indices={"lm_head": [1, 2]})
+    model = get_peft_model(tiny_model(tie_word_embeddings=False).bfloat16(), config)
+    assert generate(model, PROMPTS[:1], Sampling(1, []), weights="16bit") == generate(
+        model, PROMPTS[:1], Sampling(1, [])
+    )
+
+
+def test_a_layer_that_a_user_has_patched_is_not_packed():
+    model = stored_in_16_bits("llama")
+    before = one_by_one(model, 14)
+    model.model.layers[0].mlp.down_proj.forward = lambda x: 9 * x[..., : model.config.hidden_size]
+    assert generate(model, PROMPTS, STEPS, weights="16bit") == one_by_one(model, 14) != before
+
+
+@pytest.mark.parametrize("lora", [True, False])
+def test_grpo_keeps_packed_weights_only_while_they_are_of_use(lora, packs, tmp_path):
+    model, kept = with_lora(tiny_model()) if lora else tiny_model(), []
+    trainer = build(
+        "grpo", True, tmp_path, model=model, extra={"samples": True}, max_steps=1, max_completion_length=12
+    ).trainer
+
+    class Probe(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            kept.append(len(trainer._sampler.packed))
+
+    trainer.add_callback(Probe())
+    trainer.train()
+    assert packs and kept == [len(packs) if lora else 0] and not trainer._sampler.packed

@@ -12,11 +12,11 @@ from transformers import AutoModelForCausalLM
 
 from morph_trl import MorphSFTConfig, MorphSFTTrainer, load_model
 from morph_trl.cli.main import main
-from morph_trl.models import hardware, precision
+from morph_trl.models import hardware
 from morph_trl.models.quantization import four_bit
 from morph_trl.pipeline.policy import load_policy
 from morph_trl.stage.parsing import parse_stage
-from morph_trl.trainers import config
+from morph_trl.trainers import config, cpu_precision
 from tests.families import family_model, family_tokenizer, save_family
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.trainers.sides import build
@@ -182,18 +182,50 @@ def test_a_run_logs_its_device_and_a_card_that_torch_cannot_use(
     ],
 )
 def test_plain_lora_trains_in_bf16_on_a_cpu_that_has_it(flags, has_bf16, width, on, tiny_dir, cpu_run, monkeypatch):
-    monkeypatch.setattr(precision, "cpu_has_bf16", lambda: has_bf16)
-    monkeypatch.setattr(precision, "_BF16_FROM_WIDTH", width)
+    monkeypatch.setattr(cpu_precision, "cpu_has_bf16", lambda: has_bf16)
+    monkeypatch.setattr(cpu_precision, "_BF16_FROM_WIDTH", width)
     assert cpu_run(f"--model_name_or_path {tiny_dir} --max_steps 1 {flags}") == {on}
 
 
 def test_a_run_that_began_in_fp32_resumes_in_fp32(tiny_dir, cpu_run, monkeypatch, caplog):
-    monkeypatch.setattr(precision, "_BF16_FROM_WIDTH", 32)
+    monkeypatch.setattr(cpu_precision, "_BF16_FROM_WIDTH", 32)
     flags = f"--model_name_or_path {tiny_dir} --use_peft --max_steps 2 --save_steps 1 --save_total_limit 2"
-    monkeypatch.setattr(precision, "cpu_has_bf16", lambda: False)
+    monkeypatch.setattr(cpu_precision, "cpu_has_bf16", lambda: False)
     assert cpu_run(flags) == {False}
-    monkeypatch.setattr(precision, "cpu_has_bf16", lambda: True)
+    monkeypatch.setattr(cpu_precision, "cpu_has_bf16", lambda: True)
     assert cpu_run(f"{flags} --resume_from_checkpoint out/checkpoint-1") == {False} and "`bf16`" not in caplog.text
+
+
+@pytest.fixture
+def precision_of(tiny_dir, monkeypatch):
+    """Builds a trainer on a CPU with bf16, and returns its mixed precision."""
+    monkeypatch.setattr(cpu_precision, "_BF16_FROM_WIDTH", 32)
+    monkeypatch.setattr(cpu_precision, "cpu_has_bf16", lambda: True)
+
+    def build(args, lora=True, train=False):
+        adapter = LoraConfig(target_modules="all-linear") if lora else None
+        trainer = MorphSFTTrainer(tiny_dir, args, train_dataset=Dataset.from_list([ROW]), peft_config=adapter)
+        if train:
+            trainer.train()
+        return trainer.accelerator.mixed_precision
+
+    return build
+
+
+def test_each_trainer_of_a_script_gets_its_own_precision(precision_of, tmp_path):
+    first, second = (MorphSFTConfig(str(tmp_path), use_cpu=True) for _ in range(2))
+    runs = [(first, True), (second, False), (second, True), (first, False)]
+    assert [precision_of(*run) for run in runs] == ["bf16", "no", "bf16", "no"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", torch.float32])
+def test_a_script_that_names_float32_gets_it(dtype, precision_of, tmp_path):
+    assert precision_of(MorphSFTConfig(str(tmp_path), use_cpu=True, model_init_kwargs={"dtype": dtype})) == "no"
+
+
+def test_a_script_can_resume_its_fp32_run_in_fp32(precision_of, tmp_path):
+    precision_of(MorphSFTConfig(str(tmp_path), use_cpu=True, bf16=False, max_steps=1, save_steps=1), train=True)
+    assert precision_of(MorphSFTConfig(str(tmp_path), use_cpu=True)) == "no"
 
 
 @pytest.fixture

@@ -1,0 +1,48 @@
+"""bf16 mixed precision by default, on a CPU that has the instructions and for the runs that it speeds up."""
+
+from pathlib import Path
+
+import torch
+from accelerate.state import AcceleratorState
+from transformers import PreTrainedConfig, TrainingArguments
+
+from morph_trl.checkpointing.store import last_checkpoint, manifest_of
+from morph_trl.feature import RunSetup
+from morph_trl.models.architectures import architecture
+from morph_trl.models.distributed import sharding
+from morph_trl.models.hardware import cpu_has_bf16
+from morph_trl.models.setup import adapter_of, resume_checkpoint
+from morph_trl.utils.logging import logger
+from morph_trl.utils.types import Kwargs
+
+_BF16_FROM_WIDTH = 512  # narrower models spend too little of their time in matrix products
+
+
+def settle_cpu_precision(init_kwargs: Kwargs, run: RunSetup, config: PreTrainedConfig) -> None:
+    """Choose for one trainer, if the user left it open. Another trainer may have had the same `args`."""
+    args = init_kwargs["args"]
+    if not (getattr(args, "may_use_cpu_bf16", False) and cpu_has_bf16()):
+        return
+    pays = architecture(config).llama_layers and config.hidden_size >= _BF16_FROM_WIDTH
+    args.bf16 = pays and _is_plain_lora(init_kwargs, run) and not _keeps_fp32(args)
+    args.mixed_precision = "bf16" if args.bf16 else "no"
+    if AcceleratorState._shared_state and AcceleratorState().mixed_precision != args.mixed_precision:
+        AcceleratorState._reset_state()  # as Transformers does for each new config
+    if args.bf16:
+        logger.info("Training in bf16 mixed precision, which this CPU has instructions for. `--bf16 false` is fp32.")
+
+
+def _is_plain_lora(init_kwargs: Kwargs, run: RunSetup) -> bool:
+    """Whether the run is LoRA on unquantized weights, with no feature, and asks for the fast path."""
+    args, adapter = init_kwargs["args"], adapter_of(init_kwargs)
+    quantized = init_kwargs.get("quantization_config") or getattr(init_kwargs["model"], "is_quantized", False)
+    is_lora = adapter is not None and adapter.peft_type == "LORA"
+    return is_lora and args.fast_path and not (quantized or run.features or sharding(args))
+
+
+def _keeps_fp32(args: TrainingArguments) -> bool:
+    """Whether the user names fp32, or the run began in it: perhaps under an earlier release, or on another CPU."""
+    if (args.model_init_kwargs or {}).get("dtype") in ("float32", torch.float32):
+        return True
+    checkpoint = resume_checkpoint(args) or last_checkpoint(Path(args.output_dir), quiet=True)
+    return checkpoint is not None and manifest_of(checkpoint).get("settings", {}).get("bf16") is False
