@@ -9,6 +9,7 @@ from morph_trl.fastpath.sampler import generate
 from morph_trl.fastpath.sampling import Sampling
 from morph_trl.features.components import component_names, mark, verifier_probabilities
 from morph_trl.features.components.active import active_components
+from morph_trl.features.components.reasoner import Reasoner
 from morph_trl.models.loading import load_weights
 from morph_trl.models.quantization import four_bit
 from morph_trl.utils.errors import MorphError
@@ -205,11 +206,16 @@ def test_fp16_autocast_on_4_bits_agrees_with_fp32(fast, tmp_path, monkeypatch):
     """A T4's precision. Accelerate has none on a CPU, so the test does its autocast and loss scaling.
 
     Rounding flips a few near-ties among slots and experts, differently on each CPU, and the gradient jumps there.
-    So the fp16 side replays the top-k choices of the fp32 side, and the flips are bounded separately.
+    So the fp16 side replays the top-k choices of the fp32 side, and the flips are bounded separately. Likewise for the
+    reasoner's input: at one token its iterations turn a change of 0.06% into a third more gradient, even in fp32.
     """
     # Stored in fp16, or rounding before quantization would give the two sides different 4-bit weights.
     tiny_model().half().save_pretrained(tmp_path / "base")
-    topk, choices, flips = torch.Tensor.topk, [], []
+    topk, write, choices, flips, inputs = torch.Tensor.topk, Reasoner.write, [], [], []
+
+    def write_from_first_input(self, layer, unit, state):
+        inputs.append(unit.detach())
+        return write(self, layer, unit + (inputs[0] - inputs[-1]).to(unit.dtype), state)
 
     def record(scores, k):
         choices.append((found := topk(scores, k)).indices)
@@ -228,6 +234,7 @@ def test_fp16_autocast_on_4_bits_agrees_with_fp32(fast, tmp_path, monkeypatch):
         with torch.autocast("cpu", torch.float16, enabled=dtype == torch.float16):
             with monkeypatch.context() as patch:
                 patch.setattr(torch.Tensor, "topk", choose)
+                patch.setattr(Reasoner, "write", write_from_first_input)
                 loss = trainer.compute_loss(model.train(), trainer.data_collator(list(trainer.train_dataset)))
             assert len(generate(model, [ids_of("the answer")], Sampling(3, []))[0]) == 3
         (loss * 1024).backward()
@@ -235,6 +242,7 @@ def test_fp16_autocast_on_4_bits_agrees_with_fp32(fast, tmp_path, monkeypatch):
 
     (expected_loss, expected_gradient), (loss, gradient) = step(torch.float32, record), step(torch.float16, replay)
     assert not choices and max(flips) < 0.02
+    assert len(inputs) == 2 and (inputs[1] - inputs[0]).norm() < 0.005 * inputs[0].norm()
     assert loss == pytest.approx(expected_loss, rel=0.01) and gradient.dtype == torch.float32
     assert torch.cosine_similarity(gradient, expected_gradient, dim=0) > 0.995
 
