@@ -24,7 +24,14 @@ PROMPT_TOKENS, NEW_TOKENS, ROWS = 16, 96, (1, 16, 64)
 Side = Callable[[list[list[int]], int], float]  # the seconds for prompts and a number of new tokens
 
 
-def measure(bench: Bench, precisions: list[str], llama_cpp: Path | None, quick: bool) -> dict[str, Any]:
+def measure(bench: Bench, precisions: list[str], checkout: Path | None, quick: bool) -> dict[str, Any] | None:
+    """The figures, or None if they do not fit under the cap. The converter ends before any model is loaded."""
+    with tempfile.TemporaryDirectory(prefix="morph-trl-bench-") as folder:
+        llama_cpp = (checkout, _convert(checkout, bench.model, Path(folder))) if checkout else None
+        return bench.in_own_process(alternate, precisions, llama_cpp, quick)
+
+
+def alternate(bench: Bench, precisions: list[str], llama_cpp: tuple[Path, Path] | None, quick: bool) -> dict[str, Any]:
     """Each side's tokens a second, prefill included, as the best of rounds in which the sides alternate."""
     device = torch.device(bench.device)
 
@@ -41,22 +48,21 @@ def measure(bench: Bench, precisions: list[str], llama_cpp: Path | None, quick: 
     sides |= {f"stock, {name}": partial(_stock, load(getattr(torch, name)).merge_and_unload()) for name in precisions}
     startup = {name: side(prompts[:1], 16) - side(prompts[:1], 16) for name, side in sides.items()}
     results = []
-    with tempfile.TemporaryDirectory(prefix="morph-trl-bench-") as folder:
-        if llama_cpp:
-            sides["llama.cpp, Q8_0"] = partial(_llama_cpp, llama_cpp, _convert(llama_cpp, bench.model, Path(folder)))
-        for rows, count in rounds.items():
-            # Several rows of 8-bit weights take the 16-bit kernel.
-            running = {name: side for name, side in sides.items() if rows == 1 or name != "ours, 8-bit"}
-            seconds, machine = {name: [] for name in running}, []
-            for _ in range(count):
-                machine.append((limits.bandwidth(device), limits.matmul_gflops(device, model.dtype)["gflops"]))
-                for name, side in running.items():
-                    seconds[name].append(round(side(prompts[:rows], NEW_TOKENS), 3))
-            gigabytes, gflops = map(max, zip(*machine, strict=True))
-            step = max(2 * weights / gigabytes, 2 * weights * rows / gflops) / 1e9
-            speeds = {name: round(rows * NEW_TOKENS / min(times), 1) for name, times in seconds.items()}
-            found = {"gb_per_second": round(gigabytes, 1), "gflops": round(gflops), "limit": round(rows / step)}
-            results.append({"rows": rows, "tokens_per_second": speeds, "seconds": seconds, **found})
+    if llama_cpp:
+        sides["llama.cpp, Q8_0"] = partial(_llama_cpp, *llama_cpp)
+    for rows, count in rounds.items():
+        # Several rows of 8-bit weights take the 16-bit kernel.
+        running = {name: side for name, side in sides.items() if rows == 1 or name != "ours, 8-bit"}
+        seconds, machine = {name: [] for name in running}, []
+        for _ in range(count):
+            machine.append((limits.bandwidth(device), limits.matmul_gflops(device, model.dtype)["gflops"]))
+            for name, side in running.items():
+                seconds[name].append(round(side(prompts[:rows], NEW_TOKENS), 3))
+        gigabytes, gflops = map(max, zip(*machine, strict=True))
+        step = max(2 * weights / gigabytes, 2 * weights * rows / gflops) / 1e9
+        speeds = {name: round(rows * NEW_TOKENS / min(times), 1) for name, times in seconds.items()}
+        found = {"gb_per_second": round(gigabytes, 1), "gflops": round(gflops), "limit": round(rows / step)}
+        results.append({"rows": rows, "tokens_per_second": speeds, "seconds": seconds, **found})
     return {"startup": {name: round(max(value, 0), 1) for name, value in startup.items()}, "results": results}
 
 
@@ -82,7 +88,7 @@ def _convert(checkout: Path, model: str, folder: Path) -> Path:
 
 def _llama_cpp(checkout: Path, file: Path, prompts: list[list[int]], tokens: int) -> float:
     """By its own benchmark, which leaves out sampling: the faster of flash attention on and off."""
-    sizes = ["-npp", PROMPT_TOKENS, "-ntg", tokens, "-npl", len(prompts), "-c", len(prompts) * 256]
+    sizes = ["-npp", PROMPT_TOKENS, "-ntg", tokens, "-npl", len(prompts), "-c", len(prompts) * 128]
     command = [checkout / "build/bin/llama-batched-bench", "-m", file, "-t", torch.get_num_threads(), *sizes]
     runs = (_output([*command, "--output-format", "jsonl", "-fa", flash]) for flash in ("on", "off"))
     return min(json.loads(run.strip().splitlines()[-1])["t"] for run in runs)

@@ -147,7 +147,7 @@ def main() -> None:
             write_file(args.output, json.dumps(record, indent=1).encode())
 
         if "decode" in args.work:
-            add(decoding=bench.in_own_process(decoding.measure, dtypes, args.llama_cpp, args.quick))
+            add(decoding=decoding.measure(bench, dtypes, args.llama_cpp, args.quick))
             tables.append(decoding.table(record["decoding"]))
             log(tables[-1])
         if "prepare" in args.work:

@@ -74,7 +74,7 @@ def test_the_decoding_table_compares_with_the_fastest_stock_side(monkeypatch):
     monkeypatch.setattr(limits, "matmul_gflops", lambda *_: {"gflops": 1.0})
     monkeypatch.setattr(decoding, "NEW_TOKENS", 3)
     with inputs.prepared_inputs("random:tiny", "generated", [WORK["sft"].file]) as found:
-        measured = decoding.measure(Bench(found.model, "cpu", found.data, 6), ["float32", "bfloat16"], None, True)
+        measured = decoding.alternate(Bench(found.model, "cpu", found.data, 6), ["float32", "bfloat16"], None, True)
     assert [(result["rows"], result["limit"]) for result in measured["results"]] == [(1, 15), (16, 233)]
     measured["results"][0]["tokens_per_second"] |= {"ours": 30, "stock, float32": 10, "stock, bfloat16": 12}
     assert "**2.50×**" in decoding.table(measured)
