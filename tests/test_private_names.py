@@ -7,6 +7,7 @@ from argparse import ArgumentParser
 import pytest
 import torch
 import trl
+from accelerate.state import AcceleratorState
 from datasets import Dataset
 from peft import LoraModel
 from sacrebleu import BLEU
@@ -97,8 +98,9 @@ def test_a_peft_hook_that_we_override_still_exists(name):
         (ArgumentParser(), "_actions"),
         (TokenizersBackend, "_encode_plus"),
         (chat_template_utils, "_compile_jinja_template"),
+        (AcceleratorState, "_shared_state _reset_state"),
     ],
-    ids=["module", "cpu", "aten", "scheduler", "config", "dataset", "sacrebleu", "argparse", "tokenizer", "template"],
+    ids=["module", "cpu", "aten", "schedule", "config", "dataset", "bleu", "argparse", "tokenizer", "jinja", "state"],
 )
 def test_the_private_attributes_of_other_objects_still_exist(owner, names):
     assert not [name for name in names.split() if not hasattr(owner, name)]
