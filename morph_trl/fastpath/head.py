@@ -10,10 +10,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import PreTrainedModel
 from trl.kernels import ChunkedLogProbFunction
 
-from morph_trl.fastpath.matmul import compute_dtype, linear
+from morph_trl.fastpath.matmul import compute_dtype, linear, padding
 from morph_trl.models.common import AutogradContext
 from morph_trl.models.new_tokens import expose_head_bias
 
@@ -73,11 +74,13 @@ class _OnePass(torch.autograd.Function):
         outputs: tuple[str, ...],
         dtype: torch.dtype,
     ) -> tuple[Tensor | None, ...]:
+        extra = padding(len(hidden), dtype)
+        rows, columns = pad(hidden, (0, 0, 0, extra)), pad(targets, (0, extra))
         tiles = [
             _online_softmax(h.to(dtype), weight, y, "entropy" in outputs, ctx.needs_input_grad[0])
-            for h, y in zip(hidden.split(_TILE_TOKENS), targets.split(_TILE_TOKENS), strict=True)
+            for h, y in zip(rows.split(_TILE_TOKENS), columns.split(_TILE_TOKENS), strict=True)
         ]
-        log_probs, entropy, is_top1, gradient = (torch.cat(parts) for parts in zip(*tiles, strict=True))
+        log_probs, entropy, is_top1, gradient = (torch.cat(parts)[: len(hidden)] for parts in zip(*tiles, strict=True))
         mean_logits = hidden @ weight.mean(0).float() if "mean_logits" in outputs else None
         ctx.save_for_backward(gradient, *(hidden, weight, targets, log_probs) if ctx.needs_input_grad[1] else ())
         ctx.mark_non_differentiable(*(x for x in (entropy, mean_logits, is_top1) if x is not None))

@@ -10,11 +10,17 @@ HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x8
 _ONEDNN_FROM = 2**24
 # The backward pass multiplies by a transposed weight. With AVX2, oneDNN does that at 0.7 of MKL's rate.
 _ONEDNN_TRANSPOSES = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_BF16_ROWS = 64
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
     """The dtype in which a linear layer with this CPU `weight` would multiply."""
     return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
+
+
+def padding(rows: int, dtype: torch.dtype) -> int:
+    """The rows to add to a product. In bf16, oneDNN generates and keeps a kernel for each size, so sizes should recur."""
+    return -rows % _BF16_ROWS if dtype == torch.bfloat16 else 0
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:

@@ -33,6 +33,14 @@ class Plan:
     paths: list[np.ndarray]  # for each member, the flat index of each of its tokens
     shared: list[int]  # for each member, how many of its leading tokens an earlier member contributed
 
+    def padded(self, count: int) -> "Plan":
+        """With one more row of `count` tokens, which is no member and which no other row sees."""
+        if not count:
+            return self
+        tokens, positions = (np.pad(x, (0, count), "edge") for x in (self.tokens, self.positions))
+        path = np.arange(len(self.tokens), len(tokens))
+        return Plan(tokens, positions, self.members, [*self.paths, path], [*self.shared, 0])
+
 
 def plan_passes(rows: Sequence[TokenRow], budget: int, count_shared: bool = False) -> list[Plan]:
     """Plan non-empty `rows` in passes of at most `budget` tokens; a longer row gets a pass of its own.

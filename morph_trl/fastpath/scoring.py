@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, pad
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -18,7 +18,9 @@ from morph_trl.data.masks import IGNORE
 from morph_trl.fastpath.allocator import fits_the_heap, keep_freed_memory
 from morph_trl.fastpath.attention import TreeLayout
 from morph_trl.fastpath.backbone import unsupported_scoring_reason
+from morph_trl.fastpath.direct import DirectBackbone
 from morph_trl.fastpath.head import Head
+from morph_trl.fastpath.matmul import compute_dtype, padding
 from morph_trl.fastpath.mixers import mixer_kwargs
 from morph_trl.fastpath.plan import Plan, TokenRow, plan_passes
 from morph_trl.fastpath.projection import trainable_backbone
@@ -205,10 +207,10 @@ def _forward(
     """The hidden states at `scored`, each layer's router logits at `routed`, and the hooks' arguments to this call."""
     device = inputs.device
     kwargs = hooks.pass_kwargs() | ({} if routed is None else {"output_router_logits": True})
+    if hooks.is_plain and routed is None and (backbone := trainable_backbone(lm)):
+        return _run_directly(backbone, plan, scored, compute_dtype(next(lm.parameters()))).to(lm.dtype), [], kwargs
     positions = torch.from_numpy(plan.positions).to(device)
     layout, for_mixers = TreeLayout(plan, device), mixer_kwargs(lm, plan, device)
-    if hooks.is_plain and routed is None and (backbone := trainable_backbone(lm)):
-        return backbone(inputs[None], positions[None], layout, scored).to(lm.dtype), [], kwargs
     output = run_backbone(lm, positions[None], layout, input_ids=inputs[None], **for_mixers, **kwargs)
     states = output.last_hidden_state.squeeze(0).index_select(0, scored)  # [scored, hidden]
     if routed is None:
@@ -216,6 +218,12 @@ def _forward(
     # The balance loss counts a shared token once for each row that has it.
     index = torch.from_numpy(routed).to(device)
     return states, [logits.flatten(0, -2).index_select(0, index) for logits in output.router_logits or ()], kwargs
+
+
+def _run_directly(backbone: DirectBackbone, plan: Plan, scored: Tensor, dtype: torch.dtype) -> Tensor:
+    plan, wanted = plan.padded(padding(len(plan.tokens), dtype)), pad(scored, (0, padding(len(scored), dtype)))
+    tokens, positions = (torch.from_numpy(x)[None] for x in (plan.tokens, plan.positions))
+    return backbone(tokens, positions, TreeLayout(plan, tokens.device), wanted)[: len(scored)]
 
 
 def _backward_early(lm: PreTrainedModel, scores: dict[str, Tensor], auxiliary: Tensor | float) -> dict[str, Tensor]:
@@ -255,8 +263,8 @@ def sequence_log_probs(model: Model, rows: LabelledRows, batch_size: int = 16) -
     with inference(model):
         for start in range(0, len(pairs), size):
             input_ids, labels = (
-                pad_sequence([torch.tensor(row, device=lm.device) for row in column], True, padding)
-                for column, padding in zip(zip(*pairs[start : start + size], strict=True), (0, IGNORE), strict=True)
+                pad_sequence([torch.tensor(row, device=lm.device) for row in column], True, filler)
+                for column, filler in zip(zip(*pairs[start : start + size], strict=True), (0, IGNORE), strict=True)
             )
             if fast and (labels[:, 1:] != IGNORE).any():
                 log_probs = score_batch(lm, Head(), INFERENCE_BUDGET, input_ids, labels)["log_probs"]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from morph_trl.fastpath import matmul, projection
+from morph_trl.fastpath import matmul, head, projection
 from morph_trl.fastpath.head import Head
 from morph_trl.fastpath.kernels import use_lean_layers
 from morph_trl.fastpath.projection import dropped_places, trainable_backbone
@@ -72,6 +72,16 @@ def test_the_last_layer_finishes_only_scored_tokens(monkeypatch):
     monkeypatch.setattr(projection, "linear", lambda x, weight: rows.append(len(x)) or linear(x, weight))
     score_batch(lm, Head(), 1000, TOKENS, LABELS, MASK)
     assert rows == [rows[0]] * 5 + [(LABELS[:, 1:] != -100).sum()] * 3 and rows[-1] < rows[0]
+
+
+def test_bf16_products_have_sizes_that_recur(monkeypatch):
+    lm, rows, linear = adapted(tiny_model()), set(), projection.linear
+    for module in (projection, head):
+        monkeypatch.setattr(module, "linear", lambda x, weight: rows.add(len(x)) or linear(x, weight))
+    with torch.autocast("cpu", torch.bfloat16):
+        for count in (1, len(TOKENS)):
+            score_batch(lm, Head(), 1000, TOKENS[:count], LABELS[:count], MASK[:count])["log_probs"].sum().backward()
+    assert rows == {64}
 
 
 def test_dropout_is_pefts_given_the_same_masks(monkeypatch):
