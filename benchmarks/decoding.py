@@ -21,6 +21,7 @@ from morph_trl.fastpath.sampling import Sampling
 from morph_trl.models.hardware import pick_precision
 
 PROMPT_TOKENS, NEW_TOKENS, ROWS = 16, 96, (1, 16, 64)
+_ONLY_AT = {"ours, 8-bit": (1,), "ours, bf16": (16, 64)}  # at other sizes they run the 16-bit kernel
 Side = Callable[[list[list[int]], int], float]  # the seconds for prompts and a number of new tokens
 
 
@@ -45,14 +46,16 @@ def alternate(bench: Bench, precisions: list[str], llama_cpp: tuple[Path, Path] 
     if not samplers["ours"].cannot_round():
         samplers["ours, 8-bit"] = Sampler(model, "8bit", drafts=False)
     sides: dict[str, Side] = {name: partial(_ours, sampler) for name, sampler in samplers.items()}
+    if device.type == "cpu" and "bfloat16" in precisions:  # as GRPO samples on such a CPU
+        sides["ours, bf16"] = torch.autocast("cpu")(partial(_ours, Sampler(model, drafts=False)))
     sides |= {f"stock, {name}": partial(_stock, load(getattr(torch, name)).merge_and_unload()) for name in precisions}
-    startup = {name: side(prompts[:1], 16) - side(prompts[:1], 16) for name, side in sides.items()}
+    first = {name: prompts[: _ONLY_AT.get(name, ROWS)[0]] for name in sides}
+    startup = {name: side(first[name], 16) - side(first[name], 16) for name, side in sides.items()}
     results = []
     if llama_cpp:
         sides["llama.cpp, Q8_0"] = partial(_llama_cpp, *llama_cpp)
     for rows, count in rounds.items():
-        # Several rows of 8-bit weights take the 16-bit kernel.
-        running = {name: side for name, side in sides.items() if rows == 1 or name != "ours, 8-bit"}
+        running = {name: side for name, side in sides.items() if rows in _ONLY_AT.get(name, ROWS)}
         seconds, machine = {name: [] for name in running}, []
         for _ in range(count):
             machine.append((limits.bandwidth(device), limits.matmul_gflops(device, model.dtype)["gflops"]))
@@ -103,7 +106,7 @@ def _output(command: list[object]) -> str:
 
 def table(decoding: dict[str, Any]) -> str:
     """Markdown. The limit is for 16-bit weights: the slower of reading them and of multiplying by them."""
-    names = list(decoding["results"][0]["tokens_per_second"])
+    names = sorted({name for result in decoding["results"] for name in result["tokens_per_second"]})
     lines = [f"| Rows | {' | '.join(names)} | Ours ÷ best stock | Limit |", "|---" * (len(names) + 3) + "|"]
     for result in decoding["results"]:
         speeds = result["tokens_per_second"]
