@@ -18,6 +18,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 GROUP = 8
+_LEAST_GRPO_STEPS = 3  # a step has only two prompts, and their completions may be far shorter than the next ones
 RANDOM = "random:"
 
 
@@ -91,10 +92,11 @@ def with_trained_adapter(model: Any) -> Any:
 
 
 class Clock(TrainerCallback):
-    """Times the steps, ends training after `limit` seconds of them, and calls `probe` between them, off the clock."""
+    """Times the steps, ends training when `work` has had its time, and calls `probe` between them, off the clock."""
 
-    def __init__(self, limit: float, probe: Callable[[], dict[str, float]]) -> None:
-        self.limit, self.probe = limit, probe
+    def __init__(self, work: Work, probe: Callable[[], dict[str, float]]) -> None:
+        self.limit, self.probe = work.seconds, probe
+        self.least_steps = _LEAST_GRPO_STEPS if work.method == "grpo" else 1
         self.seconds = self.began = self._resumed = 0.0
         self.probes: list[dict[str, float]] = []
 
@@ -108,7 +110,7 @@ class Clock(TrainerCallback):
             torch.get_device_module(args.device).synchronize()
         self.seconds += time.perf_counter() - self._resumed
         self.probes.append(self.probe())
-        control.should_training_stop |= self.seconds >= self.limit
+        control.should_training_stop |= self.seconds >= self.limit and state.global_step >= self.least_steps
         self._resumed = time.perf_counter()
 
 
@@ -125,7 +127,7 @@ def train(
     library, prefix = (morph_trl, "Morph") if ours else (trl, "")
     trainer_class, config = (getattr(library, f"{prefix}{work.method.upper()}{x}") for x in ("Trainer", "Config"))
     setting, extra = dict(setting), {}
-    size, reference, clock = setting.pop("batch"), [], Clock(work.seconds, probe)
+    size, reference, clock = setting.pop("batch"), [], Clock(work, probe)
     setting.setdefault("bf16", model.dtype == torch.bfloat16)
 
     class Timed(trainer_class):

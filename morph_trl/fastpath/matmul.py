@@ -19,7 +19,7 @@ def compute_dtype(weight: Tensor) -> torch.dtype:
 
 
 def padding(rows: int, dtype: torch.dtype) -> int:
-    """The rows to add to a product. In bf16, oneDNN generates and keeps a kernel for each size, so sizes should recur."""
+    """The rows to add to a product so that sizes recur: in bf16, oneDNN generates and keeps a kernel for each."""
     return -rows % _BF16_ROWS if dtype == torch.bfloat16 else 0
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from morph_trl.fastpath import matmul, head, projection
+from morph_trl.fastpath import head, matmul, projection
 from morph_trl.fastpath.head import Head
 from morph_trl.fastpath.kernels import use_lean_layers
 from morph_trl.fastpath.projection import dropped_places, trainable_backbone
