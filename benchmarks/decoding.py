@@ -48,7 +48,7 @@ def alternate(bench: Bench, precisions: list[str], llama_cpp: tuple[Path, Path] 
     sides: dict[str, Side] = {name: partial(_ours, sampler) for name, sampler in samplers.items()}
     if device.type == "cpu" and "bfloat16" in precisions:  # as GRPO samples on such a CPU
         sides["ours, bf16"] = torch.autocast("cpu")(partial(_ours, Sampler(model, drafts=False)))
-    sides |= {f"stock, {name}": partial(_stock, load(getattr(torch, name)).merge_and_unload()) for name in precisions}
+    sides |= {f"stock, {name}": partial(_stock, workloads.merged(load(getattr(torch, name)))) for name in precisions}
     first = {name: prompts[: _ONLY_AT.get(name, ROWS)[0]] for name in sides}
     startup = {name: side(first[name], 16) - side(first[name], 16) for name, side in sides.items()}
     results = []

@@ -91,6 +91,11 @@ def with_trained_adapter(model: Any) -> Any:
     return model
 
 
+def merged(model: Any) -> Any:
+    """As it would be loaded from a merged folder. Left frozen, its head would be slower on the prompts' last tokens."""
+    return model.merge_and_unload().requires_grad_()
+
+
 class Clock(TrainerCallback):
     """Times the steps, ends training when `work` has had its time, and calls `probe` between them, off the clock."""
 
@@ -193,7 +198,7 @@ def generate(
     if ours:
         texts = sampler.generate(model, prompts, sampler.Sampling(work.new_tokens, [stop]), batch_size=size)
     else:
-        model = (model.merge_and_unload() if setting.get("merged") else model).eval()
+        model = (merged(model) if setting.get("merged") else model).eval()
         options = {
             "max_new_tokens": work.new_tokens,
             "do_sample": False,

@@ -26,7 +26,13 @@ from morph_trl.fastpath.kernels import use_lean_layers
 from morph_trl.fastpath.kv_cache import Context
 from morph_trl.fastpath.packing import Format, Group, PackedWeights, Product, Weights
 from morph_trl.fastpath.requests import queue_up
-from morph_trl.fastpath.sampling import Sampling, finite_logits, mixed_dtype_autocast, non_finite_error
+from morph_trl.fastpath.sampling import (
+    Sampling,
+    contiguous_head_input,
+    finite_logits,
+    mixed_dtype_autocast,
+    non_finite_error,
+)
 from morph_trl.models.architectures import fused_experts, position_limit
 from morph_trl.models.common import causal_lm, head_logits, inference
 from morph_trl.models.hardware import cpu_has_bf16, free_memory, oom_advice
@@ -334,7 +340,7 @@ def transformers_generate(
         use_cache=True,
         **settings if sampling.temperature > 0 else {},
     )
-    with mixed_dtype_autocast(model), finite_logits(model, stops):
+    with mixed_dtype_autocast(model), finite_logits(model, stops), contiguous_head_input(model):
         output = model.generate(input_ids=input_ids, attention_mask=mask, generation_config=config, **options)
     rows = output[:, width:].tolist()
     return [row[: next((i + 1 for i, token in enumerate(row) if token in stops), len(row))] for row in rows]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -76,6 +77,15 @@ def finite_logits(model: nn.Module, stop_ids: Sequence[int]) -> Iterator[None]:
         yield
     if flags and torch.stack(flags).any():
         raise non_finite_error(model, "logits are")
+
+
+def contiguous_head_input(model: nn.Module) -> RemovableHandle:
+    """Around Transformers' `generate`, whose prefill gives the head a slice of the hidden states.
+
+    torch multiplies a slice by a frozen weight row by row. In bf16 on a CPU, it first copies the weight for each row.
+    """
+    head = causal_lm(model).get_output_embeddings()
+    return head.register_forward_pre_hook(lambda _, args: tuple(x.contiguous() for x in args))
 
 
 def _zero_non_finite(logits: Tensor) -> Tensor:

@@ -174,3 +174,10 @@ def test_seeding_restores_the_generator_of_the_device_in_use_and_touches_no_othe
             assert states["mps"] == inside
             assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(7))
         assert states == {"mps": "training", "cuda": "training"} and torch.equal(torch.get_rng_state(), before)
+
+
+def test_the_fallback_does_not_copy_a_frozen_bf16_head_for_each_row():
+    model = tiny_model("gemma2", vocab_size=8192).bfloat16().requires_grad_(False)
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        generate(model, [[5, 6, 7]] * 8, Sampling(1, []))
+    assert max(event.self_cpu_memory_usage for event in profiler.events()) < 4 * model.lm_head.weight.nbytes
