@@ -7,9 +7,11 @@ hidden states are wanted. At one token, Transformers' and PEFT's Python takes lo
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import silu
 from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm
@@ -19,8 +21,9 @@ from morph_trl.fastpath.packing import Group, Product
 from morph_trl.models.architectures import architecture
 from morph_trl.models.layouts import Layout
 
-# Gives a group's product. With True, that takes the gate and up projections side by side, and gates them first.
-Project = Callable[[Group, bool], Product]
+# What a product does to its input first: a norm, silu(gate) * up of the two side by side, or nothing.
+Before: TypeAlias = LlamaRMSNorm | Literal["gate"] | None
+Project: TypeAlias = Callable[[Group, Before], Product]
 
 
 def direct_groups(lm: PreTrainedModel) -> list[Group] | None:
@@ -82,11 +85,9 @@ class DirectBackbone:
 
 @dataclass(frozen=True)
 class _Layer:
-    attention_norm: Product
     qkv: Product
     head_norms: tuple[Product, Product] | None
     output: Product
-    mlp_norm: Product
     gate_up: Product
     down: Product
     heads: tuple[int, int]  # of queries, and of keys
@@ -104,13 +105,11 @@ class _Layer:
         window = getattr(config if config.model_type == "mistral" else attention, "sliding_window", None)
         recomputes = layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()
         return cls(
-            _norm(layer.input_layernorm),
-            project(qkv, False),
+            project(qkv, layer.input_layernorm),
             (_norm(attention.q_norm), _norm(attention.k_norm)) if hasattr(attention, "q_norm") else None,
-            project(output, False),
-            _norm(layer.post_attention_layernorm),
-            project(gate_up, False),
-            project(down, True),
+            project(output, None),
+            project(gate_up, layer.post_attention_layernorm),
+            project(down, "gate"),
             (config.num_attention_heads, config.num_key_value_heads),
             bool(getattr(attention, "use_rope", True)),
             attention.layer_idx,
@@ -121,7 +120,7 @@ class _Layer:
 
     def run(self, cos: Tensor, sin: Tensor, layout: Layout, wanted: Tensor | None, x: Tensor) -> Tensor:
         (rows, columns, _, size), (heads, key_heads) = cos.shape, self.heads
-        qkv = self.qkv(self.attention_norm(x)).view(rows, columns, -1, size)
+        qkv = self.qkv(x).view(rows, columns, -1, size)
         qk, value = qkv.split_with_sizes((heads + key_heads, key_heads), 2)
         if self.head_norms:
             parts = zip(self.head_norms, qk.float().split_with_sizes(self.heads, 2), strict=True)
@@ -133,7 +132,21 @@ class _Layer:
         if wanted is not None:
             x, mixed = x.index_select(0, wanted), mixed.index_select(0, wanted)
         x = x.add(self.output(mixed), alpha=self.residual_multiplier)
-        return x.add(self.down(self.gate_up(self.mlp_norm(x))), alpha=self.residual_multiplier)
+        return x.add(self.down(self.gate_up(x)), alpha=self.residual_multiplier)
+
+
+def without_gradient(products: dict[Group, Product], group: Group, before: Before) -> Product:
+    """With its `products`, a `Project` for decoding."""
+    product = products[group]
+    if before is None:
+        return product
+    first = _gate if before == "gate" else _norm(before)
+    return lambda x: product(first(x))
+
+
+def _gate(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, 1)
+    return silu(gate).mul_(up)
 
 
 def _norm(module: LlamaRMSNorm) -> Product:

@@ -160,16 +160,23 @@ class RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: AutogradContext, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        inverse = torch.linalg.vector_norm(x, dim=-1, keepdim=True).pow_(2).div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        inverse = inverse_rms(x, epsilon)
         ctx.save_for_backward(x, weight, inverse)
         return (x * inverse).mul_(weight)
 
     @staticmethod
     def backward(ctx: AutogradContext, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, inverse = ctx.saved_tensors
-        d_x = upstream * weight
-        along = torch.linalg.vecdot(d_x, x).unsqueeze(-1).mul_(inverse.square()).div_(-x.shape[-1])
-        return d_x.addcmul_(x, along).mul_(inverse), None, None
+        return rms_norm_gradient(upstream, *ctx.saved_tensors), None, None
+
+
+def inverse_rms(x: Tensor, epsilon: float) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).pow_(2).div_(x.shape[-1]).add_(epsilon).rsqrt_()
+
+
+def rms_norm_gradient(upstream: Tensor, x: Tensor, weight: Tensor, inverse: Tensor) -> Tensor:
+    d_x = upstream.to(x.dtype) * weight
+    along = torch.linalg.vecdot(d_x, x).unsqueeze(-1).mul_(inverse.square()).div_(-x.shape[-1])
+    return d_x.addcmul_(x, along).mul_(inverse)
 
 
 def _mlp_forward(self: LlamaMLP, x: Tensor) -> Tensor:

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.functional import silu
 from transformers import PreTrainedModel
 
-from morph_trl.fastpath.direct import DirectBackbone, direct_groups
-from morph_trl.fastpath.kernels import LinearParts, linear_parts
+from morph_trl.fastpath.direct import Before, DirectBackbone, direct_groups
+from morph_trl.fastpath.kernels import LinearParts, inverse_rms, linear_parts, rms_norm_gradient
 from morph_trl.fastpath.matmul import compute_dtype, linear
 from morph_trl.fastpath.packing import Group, Product
 from morph_trl.models.common import AutogradContext
@@ -29,54 +29,63 @@ def trainable_backbone(lm: PreTrainedModel) -> DirectBackbone | None:
     return DirectBackbone(lm, _project)
 
 
-def _project(group: Group, gated: bool) -> Product:
+def _project(group: Group, before: Before) -> Product:
     layers = [parts for module in group if (parts := linear_parts(module))]
     dtype = compute_dtype(layers[0].weight)
     matrices = [matrix for layer in layers if layer.lora for matrix in (layer.lora.a, layer.lora.b)]
-    return lambda x: _Projection.apply(x.to(dtype), gated, layers, *matrices)
+    return lambda x: _Projection.apply(x.to(dtype) if before in (None, "gate") else x, before, dtype, layers, *matrices)
 
 
 class _Projection(torch.autograd.Function):
-    """Each layer's u W' + bias + scale (dropout(u) A') B', side by side. u is x, or silu(gate) * up if `gated`.
+    """Each layer's u W' + bias + scale (dropout(u) A') B', side by side, where u is x after `before`.
 
     Only x and the low-rank activations are saved. Dropout masks are drawn again from their seeds.
     """
 
     @staticmethod
-    def forward(ctx: AutogradContext, x: Tensor, gated: bool, layers: list[LinearParts], *_: Tensor) -> Tensor:
+    def forward(
+        ctx: AutogradContext, x: Tensor, before: Before, dtype: torch.dtype, layers: list[LinearParts], *_: Tensor
+    ) -> Tensor:
         with torch.autocast("cpu", enabled=False):
-            u = x
-            if gated:
+            u, inverse = x, None
+            if before == "gate":
                 gate, up = x.chunk(2, 1)
                 u = silu(gate).mul_(up)
-            out, adapters = linear(u, _joined([layer.weight for layer in layers], x.dtype)), _Adapters(layers, x.dtype)
+            elif before is not None:
+                inverse = inverse_rms(x, before.variance_epsilon)
+                u = (x * inverse).mul_(before.weight).to(dtype)
+            out, adapters = linear(u, _joined([layer.weight for layer in layers], dtype)), _Adapters(layers, dtype)
             low = adapters.forward(u, out) if adapters.loras else None
             for layer, part in zip(layers, out.split([len(layer.weight) for layer in layers], 1), strict=True):
                 if layer.bias is not None:
                     part += layer.bias
-        ctx.save_for_backward(x, low)
-        ctx.gated, ctx.layers, ctx.seeds = gated, layers, adapters.seeds
+        ctx.save_for_backward(x, low, inverse)
+        ctx.before, ctx.layers, ctx.seeds = before, layers, adapters.seeds
         return out
 
     @staticmethod
     def backward(ctx: AutogradContext, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        x, low = ctx.saved_tensors
-        u, d_x, gradients = x, None, []
+        x, low, inverse = ctx.saved_tensors
+        u, d_x, gradients, dtype = x, None, [], upstream.dtype
         with torch.autocast("cpu", enabled=False):
-            if ctx.gated:
+            if ctx.before == "gate":
                 gate, up = x.chunk(2, 1)
                 activated = silu(gate)
                 u = activated * up
+            elif inverse is not None and low is not None:
+                u = (x * inverse).mul_(ctx.before.weight).to(dtype)
             if ctx.needs_input_grad[0]:
-                d_x = linear(upstream, _joined([layer.weight for layer in ctx.layers], x.dtype).T)
+                d_x = linear(upstream, _joined([layer.weight for layer in ctx.layers], dtype).T)
             if low is not None:
-                gradients = _Adapters(ctx.layers, x.dtype, ctx.seeds).backward(upstream, u, low, d_x)
-            if ctx.gated and d_x is not None:
+                gradients = _Adapters(ctx.layers, dtype, ctx.seeds).backward(upstream, u, low, d_x)
+            if ctx.before == "gate" and d_x is not None:
                 d_u, d_x = d_x, torch.empty_like(x)
                 d_gate, d_up = d_x.chunk(2, 1)
                 torch.mul(activated, d_u, out=d_up)
                 torch.ops.aten.silu_backward(d_u.mul_(up), gate, grad_input=d_gate)
-        return d_x, None, None, *gradients
+            elif inverse is not None and d_x is not None:
+                d_x = rms_norm_gradient(d_x, x, ctx.before.weight, inverse)
+        return d_x, None, None, None, *gradients
 
 
 class _Adapters:

@@ -12,7 +12,6 @@ from typing import Any, Protocol, get_args
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 from tqdm.auto import tqdm
 from transformers import GenerationConfig, PreTrainedModel
 
@@ -21,10 +20,10 @@ from morph_trl.fastpath.allocator import keep_freed_memory
 from morph_trl.fastpath.backbone import unsupported_reason
 from morph_trl.fastpath.batching import RowLimit, TokenRows, in_static_batches, row_bytes
 from morph_trl.fastpath.decoding import Backbone, Batch
-from morph_trl.fastpath.direct import DirectBackbone, direct_groups
+from morph_trl.fastpath.direct import DirectBackbone, direct_groups, without_gradient
 from morph_trl.fastpath.kernels import use_lean_layers
 from morph_trl.fastpath.kv_cache import Context
-from morph_trl.fastpath.packing import Format, Group, PackedWeights, Product, Weights
+from morph_trl.fastpath.packing import Format, Group, PackedWeights, Weights
 from morph_trl.fastpath.requests import queue_up
 from morph_trl.fastpath.sampling import (
     Sampling,
@@ -240,7 +239,10 @@ class Sampler:
                     if not fused:
                         yield partial(_run_modules, lm)
                     else:  # it returns fp32, which only a packed head takes in any model
-                        direct, packs_head = DirectBackbone(lm, partial(_project, products)), (head,) in products
+                        direct, packs_head = (
+                            DirectBackbone(lm, partial(without_gradient, products)),
+                            (head,) in products,
+                        )
                         yield direct if packs_head else lambda *inputs: direct(*inputs).to(head.weight.dtype)
             finally:
                 if self.graph:
@@ -272,16 +274,6 @@ class Sampler:
         in_fp32 = all(module.weight.dtype == torch.float32 for (module,) in layers)
         merges = in_fp32 and not torch.is_autocast_enabled(device.type) and not unsupported_reason(self.model)
         return "exact" if merges and 4 * count <= free_memory(device) / 3 else None
-
-
-def _project(products: dict[Group, Product], group: Group, gated: bool) -> Product:
-    product = products[group]
-
-    def gate_first(x: Tensor) -> Tensor:
-        gate, up = x.chunk(2, 1)
-        return product(silu(gate).mul_(up))
-
-    return gate_first if gated else product
 
 
 def _run_modules(
