@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
+from morph_trl.fastpath.allocator import return_freed_memory
 from morph_trl.fastpath.kernels import Linear, LinearParts, has_foreign_forward, linear_parts
 from morph_trl.fastpath.matmul import HAS_ONEDNN
 
@@ -107,8 +108,12 @@ class PackedWeights:
     def products(self, groups: Sequence[Group], weights: Format, rows: int) -> dict[Group, Product]:
         """Each group's outputs side by side, with its bias and its adapter as they are now."""
         self._kept = {key: self._kept[key] for group in groups if (key := (group, weights)) in self._kept}
+        packs_all = not self._kept
         with ThreadPoolExecutor(min(torch.get_num_threads(), _PACKING_THREADS)) as pool:
-            return dict(zip(groups, pool.map(partial(self._product, weights, rows), groups), strict=True))
+            products = dict(zip(groups, pool.map(partial(self._product, weights, rows), groups), strict=True))
+        if packs_all:
+            return_freed_memory()  # each thread has a heap of its own, which nothing else would use again
+        return products
 
     @torch.no_grad()
     def _product(self, weights: Format, rows: int, group: Group) -> Product:
