@@ -112,7 +112,8 @@ def timed_rows(tokenizer: Any, length: int) -> list[Row]:
 
 def trainer_for(base: Any, tokenizer: Any, dataset: Dataset, names: list[str], folder: str) -> Any:
     model = deepcopy(base, {id(weight): weight for weight in base.parameters()})
-    args = MorphSFTConfig(folder, use_cpu=True, activation_checkpointing=False, max_length=None, report_to="none")
+    settings = {"activation_checkpointing": False, "max_length": None, "report_to": "none"}
+    args = MorphSFTConfig(folder, use_cpu=True, bf16=False, **settings)  # LoRA alone might choose bf16
     config = MorphConfig(components=names, **LORA) if names else LoraConfig(**LORA)
     trainer = MorphSFTTrainer(model, args, train_dataset=dataset, processing_class=tokenizer, peft_config=config)
     assert set(component_names(trainer.model)) == set(names)
