@@ -1,5 +1,5 @@
 # morph-trl run arithmetic
-# Six minutes on two cores. Held-out accuracy rises from about 21% to about 68%, nearly all of it in SFT.
+# Four to six minutes on two cores. Held-out accuracy rises from about 21% to about 70%, nearly all of it in SFT.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 task: arithmetic
 stages:

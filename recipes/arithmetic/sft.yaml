@@ -1,5 +1,5 @@
 # accelerate launch recipes/sft.py
-# Two-digit sums and differences. Held-out accuracy rises from about 21% to about 68%.
+# Two-digit sums and differences. Held-out accuracy rises from about 21% to about 70%.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 task: arithmetic
 output_dir: output/arithmetic-sft
