@@ -21,7 +21,7 @@ from morph_trl.fastpath.packing import Group, Product
 from morph_trl.models.architectures import architecture
 from morph_trl.models.layouts import Layout
 
-# What a product does to its input first: a norm, silu(gate) * up of the two side by side, or nothing.
+# What a product does to its input first: a norm, `swiglu`, or nothing.
 Before: TypeAlias = LlamaRMSNorm | Literal["gate"] | None
 Project: TypeAlias = Callable[[Group, Before], Product]
 
@@ -135,16 +135,17 @@ class _Layer:
         return x.add(self.down(self.gate_up(x)), alpha=self.residual_multiplier)
 
 
-def without_gradient(products: dict[Group, Product], group: Group, before: Before) -> Product:
-    """With its `products`, a `Project` for decoding."""
+def packed_projection(products: dict[Group, Product], group: Group, before: Before) -> Product:
+    """The `Project` of decoding: `before`, and then the product with the group's packed weights."""
     product = products[group]
     if before is None:
         return product
-    first = _gate if before == "gate" else _norm(before)
+    first = swiglu if before == "gate" else _norm(before)
     return lambda x: product(first(x))
 
 
-def _gate(x: Tensor) -> Tensor:
+def swiglu(x: Tensor) -> Tensor:
+    """silu(gate) * up, of the two side by side. Not for autograd."""
     gate, up = x.chunk(2, 1)
     return silu(gate).mul_(up)
 

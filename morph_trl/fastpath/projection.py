@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 from transformers import PreTrainedModel
 
-from morph_trl.fastpath.direct import Before, DirectBackbone, direct_groups
+from morph_trl.fastpath.direct import Before, DirectBackbone, direct_groups, swiglu
 from morph_trl.fastpath.kernels import LinearParts, inverse_rms, linear_parts, rms_norm_gradient
 from morph_trl.fastpath.matmul import compute_dtype, linear
 from morph_trl.fastpath.packing import Group, Product
@@ -49,8 +49,7 @@ class _Projection(torch.autograd.Function):
         with torch.autocast("cpu", enabled=False):
             u, inverse = x, None
             if before == "gate":
-                gate, up = x.chunk(2, 1)
-                u = silu(gate).mul_(up)
+                u = swiglu(x)
             elif before is not None:
                 inverse = inverse_rms(x, before.variance_epsilon)
                 u = (x * inverse).mul_(before.weight).to(dtype)

@@ -20,7 +20,7 @@ from morph_trl.fastpath.allocator import keep_freed_memory
 from morph_trl.fastpath.backbone import unsupported_reason
 from morph_trl.fastpath.batching import RowLimit, TokenRows, in_static_batches, row_bytes
 from morph_trl.fastpath.decoding import Backbone, Batch
-from morph_trl.fastpath.direct import DirectBackbone, direct_groups, without_gradient
+from morph_trl.fastpath.direct import DirectBackbone, direct_groups, packed_projection
 from morph_trl.fastpath.kernels import use_lean_layers
 from morph_trl.fastpath.kv_cache import Context
 from morph_trl.fastpath.packing import Format, Group, PackedWeights, Weights
@@ -239,11 +239,8 @@ class Sampler:
                     if not fused:
                         yield partial(_run_modules, lm)
                     else:  # it returns fp32, which only a packed head takes in any model
-                        direct, packs_head = (
-                            DirectBackbone(lm, partial(without_gradient, products)),
-                            (head,) in products,
-                        )
-                        yield direct if packs_head else lambda *inputs: direct(*inputs).to(head.weight.dtype)
+                        direct = DirectBackbone(lm, partial(packed_projection, products))
+                        yield direct if (head,) in products else lambda *inputs: direct(*inputs).to(head.weight.dtype)
             finally:
                 if self.graph:
                     self.graph.reset()
