@@ -263,10 +263,12 @@ class Sampler:
         if steps < _PACK_FROM_STEPS and not self.packed:
             return None
         exact = self.weights == "exact" or os.environ.get("MORPH_TRL_EXACT_DECODING") == "1"
-        rounds = not exact and count >= _ROUND_FROM_WEIGHTS and not self.cannot_round()
-        if rounds and (self.packed or 2 * count <= free_memory(device) / 3):
-            in_bf16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
-            return "bf16" if in_bf16 and rows >= _BF16_FROM_ROWS and cpu_has_bf16() else "16bit"
+        if not exact and count >= _ROUND_FROM_WEIGHTS and device.type == "cpu":
+            reason = self.cannot_round()
+            if not reason and (self.packed or 2 * count <= free_memory(device) / 3):
+                in_bf16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+                return "bf16" if in_bf16 and rows >= _BF16_FROM_ROWS and cpu_has_bf16() else "16bit"
+            _log_unpacked(reason or "a copy would take over a third of the free memory")
         # Merging LoRA into 16-bit weights, or under autocast, would round the sum and change the distribution.
         in_fp32 = all(module.weight.dtype == torch.float32 for (module,) in layers)
         merges = in_fp32 and not torch.is_autocast_enabled(device.type) and not unsupported_reason(self.model)
@@ -289,6 +291,11 @@ def unmatched_options(defaults: GenerationConfig, options: Kwargs) -> list[str]:
 @cache
 def _log_fallback(reason: str) -> None:
     logger.info(f"Generating with Transformers' `generate`: {reason}.")
+
+
+@cache
+def _log_unpacked(reason: str) -> None:
+    logger.info(f"Decoding without 16-bit weights: {reason}.")
 
 
 def _decode(lm: PreTrainedModel, decoder: Decoder, sampling: Sampling) -> list[list[int]]:

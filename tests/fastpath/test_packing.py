@@ -148,3 +148,14 @@ def test_grpo_keeps_packed_weights_only_while_they_are_of_use(lora, packs, tmp_p
     trainer.add_callback(Probe())
     trainer.train()
     assert packs and kept == [len(packs) if lora else 0] and not trainer._sampler.packed
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "reason"), [(packing, "has_fbgemm", "no FBGEMM"), (sampler, "free_memory", "free memory")]
+)
+def test_a_default_that_cannot_be_packed_says_why_once(module, name, reason, packs, monkeypatch, caplog):
+    sampler._log_unpacked.cache_clear()
+    monkeypatch.setattr(module, name, lambda *_: 0)
+    for _ in range(2):
+        generate(tiny_model(), PROMPTS, STEPS)
+    assert not packs and caplog.text.count("Decoding without 16-bit weights") == 1 and reason in caplog.text
