@@ -24,6 +24,7 @@ _INCIDENTAL = (
     *("output_dir", "resume_from_checkpoint", "local_rank", "run_name", "project", "report_to", "trackio_"),
     *("save_", "logging_", "log_", "disable_tqdm", "num_completions_to_print", "push_to_hub", "hub_", "ddp_timeout"),
     *("dataset_num_proc", "dataloader_num_workers", "dataloader_p", "skip_memory_metrics", "torch_empty_cache_steps"),
+    "check_prompts",
 )
 
 

@@ -5,6 +5,7 @@ import random
 from collections import defaultdict, deque
 from collections.abc import Callable, Sized
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -134,14 +135,17 @@ class ResumeState:
 
 
 class GRPOResumeState(ResumeState):
-    """Also keeps the completions that GRPO has generated and not yet finished training on."""
+    """Also keeps the completions that GRPO has not finished training on, and dynamic sampling's history."""
 
-    reassigned_by_step = _GRPO_STEP_STATE
+    reassigned_by_step = (*_GRPO_STEP_STATE, "prompt_history")
 
     def state_dict(self) -> JsonDict:
         step = self.trainer._step
         buffered = self.trainer._buffered_inputs if self._inside_generation(step) else []
-        return super().state_dict() | {"step": step, "generation": buffered, "shape": self._generation_shape()}
+        state = super().state_dict() | {"step": step, "generation": buffered, "shape": self._generation_shape()}
+        if history := self.trainer.prompt_history:
+            state["prompts"] = {"streaks": torch.from_numpy(history.streaks), "position": history.position}
+        return state
 
     def restore(self, loader: DataLoader) -> None:
         super().restore(loader)
@@ -151,6 +155,13 @@ class GRPOResumeState(ResumeState):
             trainer._step, trainer._buffered_inputs = self._saved["step"], self._saved["generation"]
         elif self._inside_generation(trainer.state.global_step * args.gradient_accumulation_steps):
             logger.warning("The checkpoint lacks the completions that were in use. They are generated anew.")
+        if (history := trainer.prompt_history) and not args.ignore_data_skip:
+            saved = self._saved.get("prompts")
+            if saved and len(saved["streaks"]) == len(history.streaks):
+                streaks = saved["streaks"].cpu().numpy()
+                trainer.prompt_history = replace(history, streaks=streaks, position=saved["position"])
+            else:
+                logger.warning("The checkpoint has no history of these prompts, so dynamic sampling starts a new one.")
 
     def _inside_generation(self, micro_batches: int) -> bool:
         return micro_batches % (self.trainer.args.steps_per_generation * self.trainer.num_iterations) != 0

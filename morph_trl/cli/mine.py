@@ -12,7 +12,7 @@ from morph_trl.utils.types import JsonDict
 
 _FLAGS = (
     *("samples", "limit", "min_gap", "format", "temperature", "max_new_tokens", "batch_size", "seed"),
-    *("keep_unfinished", "dtype", "load_in_4bit", "trust_remote_code"),
+    *("keep_unfinished", "dry_run", "dtype", "load_in_4bit", "trust_remote_code"),
 )
 
 
@@ -29,6 +29,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--format", choices=FORMATS, default="dpo", help="default: dpo")
     parser.add_argument("--min_gap", type=float, default=0.0, help="smallest reward gap of a pair (default: any)")
     parser.add_argument("--keep_unfinished", action="store_true", help="let a cut-off completion be a good answer")
+    parser.add_argument("--dry_run", action="store_true", help="check a few prompts for a signal, and write nothing")
     add_model_flags(parser, samples=8)
     args = parse_with_data(parser, argv, [model], "the task's training source: a file, a folder or a Hub id")
     emit(lambda: _run(args), _show, args.json)
@@ -49,6 +50,9 @@ def _run(args: argparse.Namespace) -> JsonDict:
 
 
 def _show(result: JsonDict) -> None:
+    if "written" not in result:
+        print("Dry run: nothing was written.")
+        return
     print(result["output"])
     for name, meaning in COUNTS.items():
         if result[name] or name == "written":

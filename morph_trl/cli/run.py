@@ -4,7 +4,7 @@ import argparse
 
 from morph_trl.cli.flags import settle_sources
 from morph_trl.cli.output import emit
-from morph_trl.cli.tables import print_table
+from morph_trl.cli.tables import print_columns
 from morph_trl.stage.recipes import read_mapping
 from morph_trl.stage.yaml_values import TEXT_OPTIONS, load_yaml
 from morph_trl.utils.errors import MorphError
@@ -13,7 +13,6 @@ from morph_trl.utils.types import Json, JsonDict
 
 _TEXT = ("model_name_or_path", "output_dir", "task_options", "dataset_name", "tokenizer")
 _SOURCES = ("data", "test_data")
-_METRICS_PER_TABLE = 2  # with their intervals, these fit in 80 columns
 
 
 def main(argv: list[str]) -> None:
@@ -78,19 +77,17 @@ def _value(key: str, text: str) -> Json:
 def _show(result: JsonDict) -> None:
     evaluated = [stage for stage in result["stages"] if "metrics" in stage]
     names = list(dict.fromkeys(name for stage in evaluated for name in stage["metrics"]))
-    models = [stage["model"] for stage in evaluated]
+    columns = {name: [stage["metrics"].get(name) for stage in evaluated] for name in names}
+    cells = [(name, [with_interval(entry) if entry else "" for entry in column]) for name, column in columns.items()]
+    gains = [stage.get("difference", {}).get(names[0]) for stage in evaluated] if names else []
+    if any(gains):
+        cells.insert(1, ("paired gain", [with_interval(gain, "+") if gain else "" for gain in gains]))
+    labels = [("model", [s["title"] for s in evaluated]), ("prompts", [str(s["prompts"]) for s in evaluated])]
     print()
-    for start in range(0, len(names), _METRICS_PER_TABLE):
-        shown = names[start : start + _METRICS_PER_TABLE]
-        rows = [
-            [stage["model"] + f" ({stage['name']})" * (models.count(stage["model"]) > 1), str(stage["prompts"])]
-            + [with_interval(stage["metrics"][name]) if name in stage["metrics"] else "" for name in shown]
-            for stage in evaluated
-        ]
-        print_table(["model", "prompts", *shown], rows)
-        print()
+    print_columns(labels, cells)
     if evaluated:
-        print("Ranges are 95% intervals over the held-out prompts.")
+        gain = " A gain is over the row before, or the one named in `against`." if any(gains) else ""
+        print(f"Ranges are 95% intervals over the held-out prompts.{gain}")
     comparisons = [stage["facts"].get("conclusion") for stage in evaluated]
     for line in dict.fromkeys([*comparisons, result["conclusion"], *result["flags"]]):
         if line:

@@ -1,11 +1,16 @@
 """Tables of metrics, for the terminal."""
 
+import sys
+
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
 from morph_trl.evaluation.results import ablation_rows
 from morph_trl.utils.logging import with_interval
 from morph_trl.utils.types import JsonDict
+
+Column = tuple[str, list[str]]  # a heading and its cells
 
 
 def show_evaluation(result: JsonDict) -> None:
@@ -42,10 +47,29 @@ def print_table(headings: list[str], rows: list[list[str]]) -> None:
         table.add_column(heading, overflow="fold")
     for row in rows:
         table.add_row(*row)
-    console = Console(markup=False, emoji=False, highlight=False)
-    # A pipe has no width to fit.
-    console.width = console.width if console.is_terminal else 200
-    console.print(table)
+    _console().print(table)
+
+
+def print_columns(labels: list[Column], columns: list[Column]) -> None:
+    """One table if it fits. On a narrow terminal several, which each begin with the `labels`."""
+    tables: list[list[Column]] = []
+    for column in columns:
+        if not tables or sum(map(_width, [*tables[-1], column])) > _console().width:
+            tables.append([*labels])
+        tables[-1].append(column)
+    for table in tables:
+        headings, cells = zip(*table, strict=True)
+        print_table(list(headings), [list(row) for row in zip(*cells, strict=True)])
+        print()
+
+
+def _width(column: Column) -> int:
+    return max(map(cell_len, [column[0], *column[1]])) + 2  # with its padding
+
+
+def _console() -> Console:
+    width = None if sys.stdout.isatty() else 100_000  # a pipe has no width to fit
+    return Console(markup=False, emoji=False, highlight=False, width=width)
 
 
 def _counts(result: JsonDict) -> str:

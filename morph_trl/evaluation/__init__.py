@@ -7,6 +7,7 @@ from morph_trl.feature import FUNCTIONS
 
 if TYPE_CHECKING:
     from morph_trl.evaluation.callback import EvaluationCallback
+    from morph_trl.evaluation.judge import judge_reward
     from morph_trl.evaluation.mining import mine
     from morph_trl.evaluation.modules import Bleu, Chrf
     from morph_trl.evaluation.results import Evaluation, compare
@@ -20,10 +21,21 @@ _LAZY = {
     "EvaluationCallback": "morph_trl.evaluation.callback:EvaluationCallback",
     "compare": "morph_trl.evaluation.results:compare",
     "evaluate": "morph_trl.evaluation.running:evaluate",
+    "judge_reward": "morph_trl.evaluation.judge:judge_reward",
     "mine": "morph_trl.evaluation.mining:mine",
     "verifier_reward": FUNCTIONS["verifier_reward"],
 }
-__all__ = ["Bleu", "Chrf", "Evaluation", "EvaluationCallback", "compare", "evaluate", "mine", "verifier_reward"]
+__all__ = [
+    "Bleu",
+    "Chrf",
+    "Evaluation",
+    "EvaluationCallback",
+    "compare",
+    "evaluate",
+    "judge_reward",
+    "mine",
+    "verifier_reward",
+]
 
 
 def __getattr__(name: str) -> Any:

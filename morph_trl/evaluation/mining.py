@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,13 @@ from morph_trl.evaluation.journal import COUNTS, FORMATS, Journal
 from morph_trl.evaluation.ranks import broadcast_from_main, shard_and_gather, shard_count
 from morph_trl.evaluation.running import generate_and_grade
 from morph_trl.rewards.completions import strip_reasoning
+from morph_trl.rewards.signal import CHECKED_PROMPTS, Signal
 from morph_trl.tasks.base import Task
 from morph_trl.utils.digests import digest
 from morph_trl.utils.errors import MorphError, unknown
 from morph_trl.utils.logging import logger
 from morph_trl.utils.ranks import is_main_process
-from morph_trl.utils.types import JsonDict, Model, Row, Tokenizer
+from morph_trl.utils.types import EvalRows, JsonDict, Model, Row, Tokenizer
 
 
 class Miner:
@@ -32,6 +34,7 @@ class Miner:
     Args:
         task: Provides the training prompts and the grader.
         output: The JSONL file to write. `<output>.progress` records the progress.
+        rows: The prompts, in place of the task's training split.
         model_id: Identifies the weights. A job does not resume under another id.
         samples: Completions per prompt.
         limit: Use only the first `limit` prompts.
@@ -48,6 +51,7 @@ class Miner:
         self,
         task: Task,
         output: str | Path,
+        rows: EvalRows | None = None,
         *,
         model_id: str,
         samples: int = 8,
@@ -70,7 +74,7 @@ class Miner:
             raise MorphError(f"min_gap is for pairs, and the {format} format has none. Leave it out.")
         self.task, self.format, self.min_gap, self.keep_unfinished = task, format, min_gap, keep_unfinished
         self.decoding = Decoding.of(task, samples, temperature, max_new_tokens, batch_size, seed)
-        rows = limit_rows(task.rows("train"), limit)
+        rows = limit_rows(task.rows("train") if rows is None else rows, limit)
         size = max(1, batch_size // samples)
         self.batches = [rows[start : start + size] for start in range(0, len(rows), size)]
         attached = "".join(value for row in rows for value in attached_digests(row)).encode()
@@ -85,11 +89,33 @@ class Miner:
             "keep_unfinished": keep_unfinished,
         }
         settings |= asdict(self.decoding)
+        self.warnings: list[str] = []
+        self._checked: dict[int, list[Row]] = {}  # the graded samples of the batches that `check` has drawn
         self.journal = broadcast_from_main(lambda: Journal(output, settings))  # other machines may not see the output
 
     @property
     def complete(self) -> bool:
         return len(self.journal.batches) == len(self.batches)
+
+    def check(self, model: Model, tokenizer: Tokenizer) -> Signal:
+        """Log whether the first prompts' samples give anything to learn from. `run` uses those samples."""
+        tokenizer, n = with_template(tokenizer, self.task.template), self.decoding.samples
+        indices = range(len(self.batches))[: ceil(CHECKED_PROMPTS / len(self.batches[0]))]
+        batches = shard_and_gather(lambda own: [self._sample(model, tokenizer, index) for index in own], indices)
+        self._checked = dict(zip(indices, batches, strict=True))
+        rows, sampled = [row for index in indices for row in self.batches[index]], [x for b in batches for x in b]
+        greedy = generate_and_grade(model, tokenizer, self.task, rows, replace(self.decoding, samples=1, temperature=0))
+        scores, greedy_scores = (list(map(self._usable_score, side)) for side in (sampled, greedy))
+        groups = [scores[start : start + n] for start in range(0, len(scores), n)]
+        signal = Signal.of(groups, greedy_scores, sum(not sample["finished"] for sample in sampled) / len(sampled))
+        self.warnings = signal.log("max_new_tokens", needs_contrast=self.format == "dpo")
+        return signal
+
+    def _usable_score(self, sample: Row) -> float | None:
+        """Pairs are chosen by reward. The other formats need a right answer that is finished."""
+        if self.format == "dpo" or sample["solved"] is None:
+            return sample["score"] if self.format == "dpo" else None
+        return float(sample["solved"] and (sample["finished"] or self.keep_unfinished))
 
     def run(self, model: Model, tokenizer: Tokenizer) -> dict[str, int]:
         """Mine the batches that are left, and return the counts of the whole output. A finished job needs no model."""
@@ -120,10 +146,14 @@ class Miner:
             logger.warning(f"Every answer is {verdict}, and a verifier needs both kinds. Try more samples or prompts.")
         return counts
 
-    def _mine_batch(self, model: Model, tokenizer: Tokenizer, index: int) -> tuple[list[Row], Counter[str]]:
+    def _sample(self, model: Model, tokenizer: Tokenizer, index: int) -> list[Row]:
         # Each batch has its own seed, so its samples do not depend on the resume point or on the rank.
+        decoding = self.decoding.with_derived_seed(index)
+        return generate_and_grade(model, tokenizer, self.task, self.batches[index], decoding)
+
+    def _mine_batch(self, model: Model, tokenizer: Tokenizer, index: int) -> tuple[list[Row], Counter[str]]:
         prompts, n = self.batches[index], self.decoding.samples
-        graded = generate_and_grade(model, tokenizer, self.task, prompts, self.decoding.with_derived_seed(index))
+        graded = self._checked.pop(index, None) or self._sample(model, tokenizer, index)
         rows, counts = [], Counter(prompts=len(prompts), samples=len(graded))
         for start in range(0, len(graded), n):
             rows += self._select(graded[start : start + n], counts)

@@ -1,6 +1,7 @@
 """An evaluation's rows and metrics, and the paired comparison of two evaluations."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -143,6 +144,7 @@ def _check_corpora(before: Evaluation, after: Evaluation) -> None:
 
 def conclusion(differences: dict[str, JsonDict], before: str, after: str) -> str:
     """One sentence on the headline metric of a comparison, naming the two models."""
+    before, after = (f"the model {x}" if x.startswith(("after ", "at the start")) else x for x in (before, after))
     if not differences:
         return f"{before} and {after} have no judged prompt in common."
     name, entry = next(iter(differences.items()))
@@ -150,7 +152,9 @@ def conclusion(differences: dict[str, JsonDict], before: str, after: str) -> str
     if entry["direction"] == "unclear":
         return f"No clear difference between {after} and {before}: {evidence}."
     better = (entry["direction"] == "higher") != (name == "loss")
-    return f"{after} is {'better' if better else 'worse'} than {before}: {evidence}."
+    return (
+        f"{re.sub('^the model ', 'The model ', after)} is {'better' if better else 'worse'} than {before}: {evidence}."
+    )
 
 
 def ablation_rows(report: JsonDict) -> list[tuple[str, JsonDict]]:

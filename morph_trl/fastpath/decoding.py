@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
 from morph_trl.fastpath import drafts
+from morph_trl.fastpath.duplicates import DistinctRows, Duplicates
 from morph_trl.fastpath.graphs import StepGraph
 from morph_trl.fastpath.kv_cache import Context, KeyValueCache, Prefill
 from morph_trl.fastpath.plan import common_length
@@ -102,14 +103,21 @@ class Batch:
     def _prefill(self, entering: list[Request], slots: int, more_wait: bool) -> list[list[int]]:
         self.cache.add([(len(row.inputs), row.prefix) for row in entering], slots)
         layout = Prefill(self.cache, [row.inputs for row in entering], self.context, more_wait and self.hooks.is_plain)
-        hidden = self.backbone(layout.tokens, layout.positions, layout, layout.ends)
+        duplicates = self._duplicates(entering)
+        ends = layout.ends[duplicates.distinct] if duplicates else layout.ends
+        hidden = self.backbone(layout.tokens, layout.positions, layout, ends)
         self.context, running = layout.last, len(self.rows)
         self.rows += entering
         self._inputs += [int(row.inputs[-1]) for row in entering]
-        return [[] for _ in range(running)] + self._draw(hidden)[:, None].tolist()
+        return [[] for _ in range(running)] + self._draw(hidden, duplicates)[:, None].tolist()
 
-    def _draw(self, hidden: Tensor) -> Tensor:
-        return self.sampling.next_tokens(head_logits(self.lm, hidden))
+    def _duplicates(self, rows: list[Request]) -> Duplicates | None:
+        """Only a CPU takes longer for more rows. A feature may keep a state for each row."""
+        return Duplicates.among(rows) if self.device.type == "cpu" and self.hooks.is_plain and not self.graph else None
+
+    def _draw(self, hidden: Tensor, duplicates: Duplicates | None = None) -> Tensor:
+        logits = head_logits(self.lm, hidden)
+        return self.sampling.next_tokens(logits, duplicates.inverse if duplicates else slice(None))
 
     def _room(self) -> int:
         """How many more tokens every row may get."""
@@ -142,19 +150,25 @@ class Batch:
         if not self.hooks.is_plain:
             tokens = self.hooks.next_inputs(tokens, self._tensor(self._inputs))
             self._inputs = tokens.tolist()
+        duplicates = self._duplicates(self.rows) if steps == 1 else None
         for step in range(steps):
             if self.graph and not self.graph.failure:
                 hidden = self._static_step(self.graph, tokens[:, None], lengths + step)
             else:
-                hidden = self._step(max(held) + step + 1, min(held), tokens[:, None], lengths + step)
-            drawn.append(self._draw(hidden))
+                hidden = self._step(max(held) + step + 1, min(held), tokens[:, None], lengths + step, duplicates)
+            drawn.append(self._draw(hidden, duplicates))
             tokens = drawn[-1].clamp(min=0)
         self.cache.lengths = [length + steps for length in held]
         return torch.stack(drawn, 1).tolist()
 
-    def _step(self, columns: int, shortest: int, tokens: Tensor, lengths: Tensor) -> Tensor:
+    def _step(
+        self, columns: int, shortest: int, tokens: Tensor, lengths: Tensor, duplicates: Duplicates | None = None
+    ) -> Tensor:
         layout = Step(self.cache, lengths, tokens.shape[1], columns, shortest)
-        return self.backbone(tokens, layout.positions, layout, None)
+        if duplicates is None:
+            return self.backbone(tokens, layout.positions, layout, None)
+        rows = duplicates.distinct
+        return self.backbone(tokens[rows], layout.positions[rows], DistinctRows(layout, duplicates), None)
 
     def _static_step(self, graph: StepGraph, tokens: Tensor, lengths: Tensor) -> Tensor:
         """A step over all of the cache's columns, with idle rows up to a power of two, so that shapes seldom change."""

@@ -111,6 +111,12 @@ class Sampler:
         self.packed = PackedWeights()
         self.graph = graphs.StepGraph() if graphs.wants_graphs(self.lm.device) else None
         self._context: Context | None = None
+        self._steps = 0  # of the earlier calls. Short completions pay for packing only over several
+
+    def forget_weights(self) -> None:
+        """Free the packed weights."""
+        self.packed.clear()
+        self._steps = 0
 
     def generate(
         self,
@@ -260,7 +266,8 @@ class Sampler:
         if self.weights in ("16bit", "8bit"):
             return self.weights
         device, count = self.lm.device, sum(module.weight.numel() for (module,) in layers)
-        if steps < _PACK_FROM_STEPS and not self.packed:
+        self._steps += steps
+        if self._steps < _PACK_FROM_STEPS and not self.packed:
             return None
         exact = self.weights == "exact" or os.environ.get("MORPH_TRL_EXACT_DECODING") == "1"
         if not exact and count >= _ROUND_FROM_WEIGHTS and device.type == "cpu":
@@ -272,7 +279,8 @@ class Sampler:
         # Merging LoRA into 16-bit weights, or under autocast, would round the sum and change the distribution.
         in_fp32 = all(module.weight.dtype == torch.float32 for (module,) in layers)
         merges = in_fp32 and not torch.is_autocast_enabled(device.type) and not unsupported_reason(self.model)
-        return "exact" if merges and 4 * count <= free_memory(device) / 3 else None
+        pays = steps >= _PACK_FROM_STEPS  # a merged copy lasts for one call
+        return "exact" if merges and pays and 4 * count <= free_memory(device) / 3 else None
 
 
 def _run_modules(

@@ -13,6 +13,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from morph_trl.models.common import causal_lm
 from morph_trl.utils.errors import MorphError
 
+_ALL = slice(None)
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -34,10 +36,10 @@ class Sampling:
     top_p: float = 1.0
     min_p: float | None = None
 
-    def draw(self, logits: Tensor) -> Tensor:
-        """One token [rows] from each row of `logits` [rows, vocabulary]."""
+    def draw(self, logits: Tensor, rows: Tensor | slice = _ALL) -> Tensor:
+        """One token from each of `logits[rows]` [rows, vocabulary]. A repeated row is drawn from independently."""
         if self.temperature == 0:
-            return logits.argmax(-1)
+            return logits.argmax(-1)[rows]
         logits = logits / self.temperature
         if self.top_k:
             logits = TopKLogitsWarper(self.top_k)(None, logits)
@@ -47,18 +49,21 @@ class Sampling:
             logits = MinPLogitsWarper(self.min_p)(None, logits)
         probabilities = logits.softmax(-1)
         if not logits.is_cpu:
-            return torch.multinomial(probabilities, 1).squeeze(1)
+            return torch.multinomial(probabilities[rows], 1).squeeze(1)
         # One random number per row, where `multinomial` draws one for each token of the vocabulary.
         cumulative = probabilities.cumsum(-1, dtype=torch.float64)
         if not cumulative[:, -1].isfinite().all():
             raise MorphError(f"The logits overflow at temperature {self.temperature}. Use 0 for greedy decoding.")
-        point = (1 - torch.rand(len(logits), 1, dtype=torch.float64)) * cumulative[:, -1:]
-        return torch.searchsorted(cumulative, point).squeeze(1)
+        totals = cumulative[rows, -1:]
+        points = (1 - torch.rand(totals.shape, dtype=torch.float64)) * totals
+        if isinstance(rows, slice):
+            return torch.searchsorted(cumulative[rows], points).squeeze(1)
+        return torch.cat([torch.searchsorted(cumulative[row], x) for row, x in zip(rows.tolist(), points, strict=True)])
 
-    def next_tokens(self, logits: Tensor) -> Tensor:
+    def next_tokens(self, logits: Tensor, rows: Tensor | slice = _ALL) -> Tensor:
         """Each row's token, or -1 if its logits are not finite. So the check costs no device sync of its own."""
         broken = _zero_non_finite(logits)
-        return self.draw(logits).masked_fill(broken, -1)
+        return self.draw(logits, rows).masked_fill(broken[rows], -1)
 
 
 @contextmanager

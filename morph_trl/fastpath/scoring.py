@@ -145,9 +145,11 @@ def score_batch(
             members = [part[member] for member in plan.members]
             place = np.concatenate([span.batch_row * width + span.column + span.scored for span in members])
             places.append(torch.from_numpy(place).to(device))
-            pass_targets, must_free = labels[:, 1:].flatten()[places[-1]], training and plan is not plans[-1]
+            pass_targets, must_free = targets[:, 1:].ravel()[place], training and plan is not plans[-1]
             with torch.set_grad_enabled(training):
-                score, logits = _score_pass(lm, hooks, head, plan, members, pass_targets, balance_loss, must_free)
+                score, logits = _score_pass(
+                    lm, hooks, head, plan, members, pass_targets, balance_loss, must_free, device
+                )
             scores.append(score)
             router_logits.append(logits)
     result = {}
@@ -177,23 +179,27 @@ def _score_pass(
     head: Head,
     plan: Plan,
     members: list[Span],
-    targets: Tensor,
+    labels: np.ndarray,
     balance_loss: bool,
     must_free: bool,
+    device: torch.device,
 ) -> tuple[dict[str, Tensor], list[Tensor]]:
     """The scores and router logits of one pass. With `must_free`, it keeps no activations."""
     paths = list(zip(members, plan.paths, strict=True))
     scored = np.concatenate([span.token_path(path)[span.scored] for span, path in paths])
     routed = np.concatenate([span.token_path(path) for span, path in paths]) if balance_loss else None
-    run = partial(_forward, lm, hooks, plan, torch.from_numpy(scored).to(targets.device), routed)
+    # Rows that begin alike predict the same token from the same state, which the head scores once.
+    distinct = np.unique(np.stack([scored, labels]), axis=1, return_inverse=True)
+    (wanted, targets), inverse = (torch.from_numpy(x).to(device) for x in distinct)
+    run = partial(_forward, lm, hooks, plan, wanted, routed)
     # `checkpoint` restores the random state of the devices on which it finds a tensor argument.
-    inputs = torch.from_numpy(plan.tokens).to(targets.device)
+    inputs = torch.from_numpy(plan.tokens).to(device)
     early = must_free and head.summed and not balance_loss and len(scored) > 0
     states, router_logits, kwargs = (
         checkpoint(run, inputs, use_reentrant=False) if must_free and not early else run(inputs)
     )
     if len(targets):
-        scores = head.score(lm, states, targets)
+        scores = {name: values[inverse] for name, values in head.score(lm, states, targets).items()}
     else:  # empty, but part of the graph
         scores = {name: targets.bool() if name == "is_top1" else states.float().sum(1) for name in head.outputs}
     with_loss = [path for span, path in paths if hooks.collects_loss and span.has_loss(hooks)]

@@ -15,6 +15,7 @@ from morph_trl.models.saved import adapter_base
 from morph_trl.pipeline.evaluate import check_evaluation_options
 from morph_trl.pipeline.inputs import gather_inputs
 from morph_trl.pipeline.policy import check_model, starting_model
+from morph_trl.pipeline.rounds import ROUNDS
 from morph_trl.pipeline.spec import START, Pipeline, Step, flatten
 from morph_trl.pipeline.validation import check_options
 from morph_trl.stage.hooks import ModelInfo, stage_features
@@ -31,6 +32,9 @@ def check_pipeline(pipeline: Pipeline) -> None:
         check_base(pipeline.model, adapter_base(pipeline.model, revision))
     mined = None
     for step in pipeline.steps:
+        if step.kind == ROUNDS:
+            models[step.name] = models[str(step.source)]
+            continue
         try:
             check_evaluation_options(step, models, pipeline.folder)
             if step.kind in METHODS:

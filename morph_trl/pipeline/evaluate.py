@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from inspect import signature
 from pathlib import Path
 from pkgutil import resolve_name
@@ -200,6 +200,7 @@ def mine_saved(
     dtype: str | None,
     load_in_4bit: bool | None,
     trust_remote_code: bool,
+    dry_run: bool = False,
     **settings: Any,
 ) -> JsonDict:
     """Mine with the saved model at `path`, which is not loaded if the job is complete. `settings` are `Miner`'s."""
@@ -208,11 +209,12 @@ def mine_saved(
     miner = Miner(task, output, model_id=" ".join([fingerprint(path), *precision]), **settings)
     check_rows(saved_components(path), (row for batch in miner.batches for row in batch))
     model = tokenizer = None
-    if not miner.complete:
+    if dry_run or not miner.complete:
         model, tokenizer = loading.load_model(
             path, dtype=dtype, load_in_4bit=load_in_4bit, trust_remote_code=trust_remote_code
         )
-    return {"output": output, **miner.run(model, tokenizer)}
+    signal = {"signal": asdict(miner.check(model, tokenizer))} if dry_run or not miner.journal.batches else {}
+    return {"output": output, **({} if dry_run else miner.run(model, tokenizer)), **signal}
 
 
 def check_evaluation_options(step: Step, models: Mapping[str, ModelInfo], folder: Path) -> None:
@@ -237,6 +239,8 @@ def check_evaluation_options(step: Step, models: Mapping[str, ModelInfo], folder
             raise MorphError(f"`{key}` cannot be {value!r}.")
     if components := models[str(step.source)].components:
         check_rows(components, task.rows("train" if mining else "test"))
+    if step.round:
+        step.round.validation_rows(task)
     if mining:
         Miner(task, folder / "_unwritten.jsonl", model_id="", **options)
         return

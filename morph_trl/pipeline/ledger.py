@@ -43,6 +43,8 @@ def step_digests(step: Step, model: str | None, mined: Path | None) -> dict[str,
     paths = flatten([*sources, *settings["task_options"].values(), mined])
     model = model or settings.get("tokenizer")
     optional = {"verifier": settings.get("verifier") and fingerprint(settings["verifier"])}
+    optional["judge"] = (judge := settings.get("judge_model")) and not settings.get("judge_url") and fingerprint(judge)
+    optional["prompts"] = step.round and digest(f"{step.round.number} {step.round.validation}")
     optional["starting adapter's base"] = model and saved_digest(model)  # a redone adapter may have equal weights
     if settings.get("task") != "translation" and not settings.get("dataset_streaming"):  # those never load all rows
         reading = {"columns": read_columns(settings.get("columns")), "encoding": settings.get("encoding")}

@@ -7,7 +7,9 @@ from morph_trl.export.card import evaluated
 from morph_trl.export.hub import Repository, push
 from morph_trl.models.record import write_record
 from morph_trl.models.saved import saved_record
+from morph_trl.pipeline.rounds import ROUNDS
 from morph_trl.utils.errors import MorphError
+from morph_trl.utils.logging import logger
 from morph_trl.utils.types import JsonDict, Kwargs
 
 if TYPE_CHECKING:
@@ -57,6 +59,8 @@ def publish_step(step: "Step", folder: Path) -> None:
 def close_pipeline(pipeline: "Pipeline", evaluations: dict[str, "StageRecord"]) -> None:
     """Add the evaluations of the last model and of its ancestors to its run record, and publish it if asked."""
     if not (last := _published(pipeline.steps)):
+        if pipeline.hub:
+            logger.warning("Nothing is pushed: no round beat the starting model.")
         return
     makers = {step.name: step for step in pipeline.steps if step.makes_model}
     lineage: list[str | None] = [last.name]
@@ -79,8 +83,12 @@ def close_pipeline(pipeline: "Pipeline", evaluations: dict[str, "StageRecord"]) 
 
 
 def _published(steps: list["Step"]) -> "Step | None":
-    """The last stage that makes a model, and does not opt out."""
-    return next((step for step in reversed(steps) if step.makes_model and step.settings.get("push_to_hub", True)), None)
+    """The last stage that makes a model, and does not opt out. Rounds stand for the model that they kept."""
+    makers = {step.name: step for step in steps if step.makes_model}
+    last = next((s for s in reversed(makers.values()) if not s.round and s.settings.get("push_to_hub", True)), None)
+    while last and last.kind == ROUNDS:
+        last = makers.get(str(last.source))
+    return last
 
 
 def _repository(settings: JsonDict, folder: Path) -> Repository:

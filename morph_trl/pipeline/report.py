@@ -21,9 +21,10 @@ from morph_trl.utils.types import JsonDict
 if TYPE_CHECKING:
     from morph_trl.evaluation.results import Evaluation
 
-CURVES = ["loss", "reward", "rewards/accuracies", "rewards/margins", "mean_token_accuracy", "kl"]
+CURVES = ["loss", "rewards/accuracies", "rewards/margins", "mean_token_accuracy", "kl"]
 CURVES += ["lm_loss", "infonce_loss", "retrieval_accuracy", "similarity_between_rows", "similarity_between_steps"]
 CURVES += ["completions/mean_length", "completions/clipped_ratio", "grad_norm", "learning_rate"]
+_TITLES = {"frac_reward_zero_std": "share of flat groups"}
 
 
 @dataclass
@@ -84,12 +85,15 @@ def _curves(stage: StageRecord) -> list[tuple[str, str]]:
         for key in logged
         if key.startswith("eval_") and key[5:] not in logged and not key.endswith(("_runtime", "_second", "_time"))
     ]
+    # Read together, these four tell learning from a collapse of entropy, a lack of signal, or overfitting.
+    held_out_score = [key for key in extra if f"eval_{key}" in logged and not key.startswith("task/")][:1]
+    first = ["reward", *held_out_score, "entropy", "frac_reward_zero_std"] if "reward" in logged else ["reward"]
     curves = []
-    for key in dict.fromkeys([*CURVES[:-2], *extra, *CURVES[-2:]]):
+    for key in dict.fromkeys([*first, *CURVES[:-2], *extra, *CURVES[-2:]]):
         training, held_out = series(stage.history, key), series(stage.history, f"eval_{key}")
         if not training and not held_out:
             continue
-        axes = new_axes(key)
+        axes = new_axes(_TITLES.get(key, key))
         for points, label, colour in ((training, "training", BLUE), (held_out, "held out", ORANGE)):
             if points:
                 marker = "o" if len(points) < 20 else ""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from morph_trl.rewards.registry import SUPPLIED, get_reward
+from morph_trl.rewards.signal import CHECKED_PROMPTS
 from morph_trl.stage.hooks import Inputs, StageFeature
 from morph_trl.stage.options import Stage
 from morph_trl.trainers.config import check_prompt_count
@@ -16,17 +17,19 @@ if TYPE_CHECKING:
 
 
 def configure_rewards(stage: Stage, inputs: Inputs, prompts: int | None) -> None:
-    """Set `inputs.rewards` and a task's completion length. `prompts` counts the training rows, if that is known."""
+    """Set `inputs.rewards` and a recipe's own defaults. `prompts` counts the training rows, if that is known."""
     inputs.rewards = _check_rewards(stage, next(iter(inputs.train)))
     if stage.task is not None and "max_completion_length" not in stage.given:
         # Tool results need room too.
         stage.args.max_completion_length = stage.task.max_new_tokens * (2 if inputs.tools else 1)
+    if "check_prompts" not in stage.given:
+        stage.args.check_prompts = CHECKED_PROMPTS
     if prompts is not None:
         check_prompt_count(prompts, stage.args)
 
 
 def _check_rewards(stage: Stage, row: JsonDict) -> list[str]:
-    """The names of the stage's rewards, checked to accept the columns of `row`. Loads no verifier model."""
+    """The names of the stage's rewards, checked to accept the columns of `row`. Loads no model."""
     names, weights, task = stage.data.reward_funcs, stage.args.reward_weights, stage.task
     if not names and task is None and "answer" not in row:
         raise MorphError("GRPO needs a reward: give `reward_funcs`, a `task`, or data with an `answer` column.")
@@ -51,6 +54,13 @@ def load_rewards(stage: Stage, names: list[str], features: Sequence[StageFeature
     def load(name: str) -> Callable:
         if name == "task" and stage.task:
             return _task_reward(stage.task)
+        if name == "judge":
+            from morph_trl.evaluation import judge_reward
+
+            data, trusts = stage.data, stage.args.trust_remote_code
+            return judge_reward(
+                str(data.judge_model), str(data.judge_rubric), url=data.judge_url, trust_remote_code=trusts
+            )
         return next(filter(None, (feature.load_reward(name) for feature in features)), None) or get_reward(name)
 
     return list(map(load, names))

@@ -2,6 +2,7 @@
 
 import gc
 import time
+from collections import defaultdict
 from pathlib import Path
 
 from accelerate import PartialState
@@ -13,8 +14,9 @@ from morph_trl.checkpointing.folder import locked
 from morph_trl.checkpointing.identity import shown_settings
 from morph_trl.checkpointing.signals import stop_signals
 from morph_trl.checkpointing.store import last_checkpoint
-from morph_trl.evaluation import compare, evaluate, mine
+from morph_trl.evaluation import compare, evaluate
 from morph_trl.evaluation.files import json_lines, write_output
+from morph_trl.evaluation.mining import Miner
 from morph_trl.evaluation.ranks import across_ranks
 from morph_trl.evaluation.results import conclusion
 from morph_trl.fastpath.allocator import return_freed_memory
@@ -27,14 +29,16 @@ from morph_trl.pipeline import ledger
 from morph_trl.pipeline.checks import check_pipeline
 from morph_trl.pipeline.publishing import close_pipeline, open_repositories, publish_step
 from morph_trl.pipeline.report import StageRecord, write_report
+from morph_trl.pipeline.rounds import ROUNDS, RoundScores
 from morph_trl.pipeline.run_directory import EVALUATION, WEIGHTS, check_output_dir
 from morph_trl.pipeline.spec import LOADING, START, Pipeline, Step
 from morph_trl.pipeline.stage import train
+from morph_trl.pipeline.titles import step_titles
 from morph_trl.stage.hooks import StageKind
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger, warnings_only, with_interval
 from morph_trl.utils.ranks import run_on_main_process
-from morph_trl.utils.types import JsonDict
+from morph_trl.utils.types import Json, JsonDict
 
 MINED = "mined.jsonl"
 _PRODUCTS = {"eval": (EVALUATION,), "mine": (MINED,)}
@@ -56,14 +60,25 @@ def run_pipeline(pipeline: Pipeline) -> JsonDict:
 
 def _run_steps(pipeline: Pipeline, processes: PartialState, start: float) -> JsonDict:
     models, mined, records, stages = {START: pipeline.model}, None, [], []
-    evaluations: dict[str, StageRecord] = {}
+    evaluations: dict[str, StageRecord] = {}  # on test prompts
+    titles, rounds = step_titles(pipeline.steps), defaultdict[str, RoundScores](RoundScores)
     for step in pipeline.steps:
         folder, trains = pipeline.folder / step.name, step.kind in METHODS
-        model = models[step.source] if step.source else None
-        with stop_signals(exits=True), disk_full_advice(folder):
-            done, skipped = _run_step(step, model, folder, mined if trains else None)
+        model, scores = models.get(step.source or ""), rounds[step.round.block] if step.round else None
+        if scores and trains and mined and not mined.stat().st_size:
+            scores.stopped = "nothing was mined"
+        if scores and scores.stopped:
+            mined = None
+            continue
+        if step.kind == ROUNDS:
+            done, skipped = _end_rounds(pipeline, step, rounds[step.name]), True  # it computes nothing
+            models[step.name] = models[str(step.source)]
+        else:
+            with stop_signals(exits=True), disk_full_advice(folder):
+                done, skipped = _run_step(step, titles[step.name], model, folder, mined if trains else None)
         if step.makes_model:
-            models[step.name], mined = str(folder), None if trains else mined
+            models.setdefault(step.name, str(folder))
+            mined = None if trains else mined
         elif step.kind == "mine":
             mined = folder / MINED
         elif step.feature_kind:
@@ -72,12 +87,15 @@ def _run_steps(pipeline: Pipeline, processes: PartialState, start: float) -> Jso
         elif done.evaluation is not None:
             name, entry = next(iter(done.evaluation.metrics.items()), ("judged rows", None))
             logger.info(f"{name}: {with_interval(entry) if entry else 'none'} on {done.evaluation.prompts} prompts")
-        maker = step.name if step.makes_model else step.source
-        stage = {"name": step.name, "kind": step.kind, "model": maker, "skipped": skipped, "facts": done.facts}
-        done.name = f"{step.name} ({maker})" if step.kind == "eval" else step.name
-        if step.kind == "eval" and done.evaluation:
+        maker, done.name = step.name if step.makes_model else step.source, titles[step.name]
+        stage: JsonDict = {"name": step.name, "title": done.name, "kind": step.kind, "model": maker}
+        stage |= {"skipped": skipped, "facts": done.facts}
+        if step.kind == "eval" and done.evaluation and scores and step.round:
+            scores.add(str(step.source), done.evaluation, step.round.patience)
+            stage["validation"] = done.evaluation.to_json()
+        elif step.kind == "eval" and done.evaluation:
+            stage |= done.evaluation.to_json() | _compared(done, step.against, evaluations)
             evaluations[step.name] = done
-            stage |= done.evaluation.to_json() | (_against(done, evaluations[step.against]) if step.against else {})
         records.append(done)
         stages.append(stage)
 
@@ -88,7 +106,7 @@ def _run_steps(pipeline: Pipeline, processes: PartialState, start: float) -> Jso
     run_on_main_process(lambda: close_pipeline(pipeline, evaluations))
     return {
         "stages": stages,
-        "conclusion": _conclusion(records),
+        "conclusion": _conclusion(list(evaluations.values())),
         "flags": flags,
         "warnings": [f"{record.name}: {warning}" for record in records for warning in record.warnings],
         "model": list(models.values())[-1],
@@ -98,7 +116,7 @@ def _run_steps(pipeline: Pipeline, processes: PartialState, start: float) -> Jso
     }
 
 
-def _run_step(step: Step, model: str | None, folder: Path, mined: Path | None) -> tuple[StageRecord, bool]:
+def _run_step(step: Step, title: str, model: str | None, folder: Path, mined: Path | None) -> tuple[StageRecord, bool]:
     """Returns the step's record, and whether it was skipped as finished. Only the main process keeps the ledger."""
     kind = step.feature_kind
     # Only one product has to exist, so take the file that a feature's stage writes last.
@@ -106,7 +124,8 @@ def _run_step(step: Step, model: str | None, folder: Path, mined: Path | None) -
     inputs = run_on_main_process(lambda: ledger.step_digests(step, model, mined))
     resumes, settings = not (kind and step.makes_model), step.settings | {"kind": step.kind}
     skipped = run_on_main_process(lambda: ledger.begin(folder, inputs, products, resumes, settings))
-    logger.info(f"\n== {step.name}" + (": finished already, with the same inputs" if skipped else ""))
+    heading = f"evaluation {title}" if step.kind == "eval" and title.startswith(("after", "at the")) else title
+    logger.info(f"\n== {heading} [{step.name}]" + (": finished already, with the same inputs" if skipped else ""))
     if not skipped:
         unset_hf_deepspeed_config()  # or the last stage's ZeRO-3 config would shard every model as it loads
         if step.kind in METHODS:
@@ -138,10 +157,14 @@ def _generate(step: Step, source: str, folder: Path, inputs: dict[str, str]) -> 
     model, tokenizer = load_model(source, **loading)
     record = StageRecord(step.name, step.kind, settings=shown_settings(step.settings))
     if step.kind == "mine":
-        record.facts = mine(model, tokenizer, task, folder / MINED, model_id=inputs["starting model"], **step.options())
+        rows = step.round and step.round.mining_rows(task, step.settings.get("limit"))
+        miner = Miner(task, folder / MINED, rows, model_id=inputs["starting model"], **step.options())
+        check = {} if miner.journal.batches else {"check": miner.check(model, tokenizer).summary()}
+        record.facts, record.warnings = {**miner.run(model, tokenizer), **check}, miner.warnings
         logger.info(f"Mined {record.facts['written']:,} rows from {record.facts['prompts']:,} prompts.")
     else:
-        record.evaluation = evaluate(model, tokenizer, task, **step.options())
+        rows = step.round and step.round.validation_rows(task)
+        record.evaluation = evaluate(model, tokenizer, task, rows, **step.options())
         write_output(folder / "rows.jsonl", json_lines(record.evaluation.rows))
     record.facts["seconds"] = round(time.perf_counter() - start, 1)
     return record
@@ -154,20 +177,38 @@ def _run_feature(kind: StageKind, step: Step, source: str, folder: Path) -> Stag
     return StageRecord(step.name, step.kind, facts=facts, settings=shown_settings(step.settings))
 
 
-def _against(record: StageRecord, baseline: StageRecord) -> JsonDict:
-    """The paired difference from `baseline`. Also adds the conclusion to the record's facts, for the report."""
+def _end_rounds(pipeline: Pipeline, step: Step, scores: RoundScores) -> StageRecord:
+    """Point the block's last step, and the steps that start from it, at the model that is kept."""
+    step.source = scores.best
+    for later in pipeline.steps:
+        later.source = scores.best if later.source == step.name else later.source
+    logger.info(f"\n{scores.summary()}")
+    warnings = [] if scores.best_round else ["No round raised the validation reward, so the starting model is kept."]
+    return StageRecord(step.name, step.kind, facts=scores.facts(), warnings=warnings)
+
+
+def _compared(record: StageRecord, against: str | None, earlier: dict[str, StageRecord]) -> JsonDict:
+    """The paired difference from the evaluation `against`, or else from the last one with the same prompts."""
+    baseline = earlier[against] if against else next(iter(_same_prompts(record, list(earlier.values()))[::-1]), None)
+    if baseline is None:
+        return {}
     assert record.evaluation and baseline.evaluation
     difference = compare(baseline.evaluation, record.evaluation)
-    record.against = baseline.name
-    record.facts["conclusion"] = conclusion(difference, baseline.name, record.name)
-    return {"difference": difference}
+    if against:  # for the report
+        record.against, record.facts["conclusion"] = baseline.name, conclusion(difference, baseline.name, record.name)
+    return {"difference": difference, "baseline": baseline.name}
 
 
-def _conclusion(records: list[StageRecord]) -> str | None:
+def _conclusion(evaluations: list[StageRecord]) -> str | None:
     """Compare the last evaluation with the first one that has the same prompts."""
-    evaluations = [(r.name, r.evaluation) for r in records if r.kind == "eval" and r.evaluation is not None]
-    for name, evaluation in evaluations[:-1]:
-        last_name, last = evaluations[-1]
-        if [row["prompt"] for row in evaluation.rows] == [row["prompt"] for row in last.rows]:
-            return conclusion(compare(evaluation, last), name, last_name)
+    for first in _same_prompts(evaluations[-1], evaluations[:-1]) if evaluations else ():
+        assert first.evaluation and evaluations[-1].evaluation
+        return conclusion(compare(first.evaluation, evaluations[-1].evaluation), first.name, evaluations[-1].name)
     return None
+
+
+def _same_prompts(record: StageRecord, others: list[StageRecord]) -> list[StageRecord]:
+    def prompts(side: StageRecord) -> list[Json]:
+        return [row["prompt"] for row in side.evaluation.rows] if side.evaluation else []
+
+    return [other for other in others if prompts(other) == prompts(record)]

@@ -168,6 +168,7 @@ def input_digests(stage: Stage, inputs: Inputs) -> dict[str, str]:
         DATA: digest_files([data.dataset_name]) if streamed else digest_rows(*inputs.datasets),
         "the starting model": "" if no_fingerprint else fingerprint(model.model_name_or_path),
         "the verifier": fingerprint(data.verifier) if data.verifier else "",
+        "the judge": fingerprint(data.judge_model) if data.judge_model and not data.judge_url else "",
         "the template's file": digest_files([getattr(stage.args, "chat_template_path", None)]),
         "the task's or a reward's code": digest_code([data.task, *(data.reward_funcs or ()), *(data.tools or ())]),
     }

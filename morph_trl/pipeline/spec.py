@@ -3,7 +3,9 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from inspect import Parameter, signature
+from itertools import product
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -13,6 +15,7 @@ from morph_trl.evaluation.mining import Miner
 from morph_trl.feature import STAGE_KINDS
 from morph_trl.methods import METHODS
 from morph_trl.pipeline.publishing import share_hub_settings, take_hub_settings
+from morph_trl.pipeline.rounds import ROUNDS, Round, take_round_options
 from morph_trl.stage.hooks import StageKind
 from morph_trl.stage.options import Stage
 from morph_trl.stage.parsing import check_not_blank, option_names, parse_stage
@@ -39,9 +42,10 @@ class Step:
 
     Args:
         name: Its number and label, as in "2-sft". Also the name of its folder.
-        kind: A key of `METHODS` or `STAGE_KINDS`, "eval" or "mine".
+        kind: A key of `METHODS` or `STAGE_KINDS`, "eval", "mine" or "rounds".
         source: The step whose model it starts from. None if it starts from scratch.
         against: The `eval` step that it is compared with.
+        round: Its place in a `rounds` block, if it is in one.
     """
 
     name: str
@@ -49,6 +53,11 @@ class Step:
     settings: JsonDict
     source: str | None = START
     against: str | None = None
+    round: Round | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name.partition("-")[2]
 
     @property
     def feature_kind(self) -> StageKind | None:
@@ -56,7 +65,7 @@ class Step:
 
     @property
     def makes_model(self) -> bool:
-        return not self.feature_kind.files if self.feature_kind else self.kind in METHODS
+        return not self.feature_kind.files if self.feature_kind else self.kind in (*METHODS, ROUNDS)
 
     def task(self) -> Task:
         if not self.settings.get("task"):
@@ -124,8 +133,11 @@ def read_pipeline(recipe: str, overrides: JsonDict) -> Pipeline:
         raise MorphError(f"`{key}` takes one piece of text, not {own[key]!r:.80}.")
     hub = take_hub_settings(shared, overrides)
     steps: list[Step] = []
-    for entry in entries:
-        steps.append(_read_step(steps, entry, path, shared, overrides))
+    for number, entry in enumerate(entries, 1):
+        named = [step for step in steps if not step.round]
+        read = partial(_read_step, number, path, shared, overrides)
+        is_block = entry == ROUNDS or isinstance(entry, dict) and list(entry) == [ROUNDS]
+        steps += _read_rounds(number, read, named, entry) if is_block else [read(named, entry)]
     model = str(own["model_name_or_path"]) if own["model_name_or_path"] else None
     if not model and any(step.source == START for step in steps):
         raise MorphError(f"{path} needs a `model_name_or_path` to start from, or an `architecture` to train first.")
@@ -133,27 +145,53 @@ def read_pipeline(recipe: str, overrides: JsonDict) -> Pipeline:
         raise MorphError(f"{path} starts from an `architecture`, so `model_name_or_path` would have no effect.")
     if all(step.source for step in steps) and (key := next((k for k in _NEW_MODEL if k in shared | overrides), None)):
         raise MorphError(f"`{key}` has no effect: no stage starts from an `architecture`.")
-    known = set().union(*(_option_names(step.kind) for step in steps), own)
+    known = set().union(*(_option_names(step.kind) for step in steps if step.kind != ROUNDS), own)
     for key in (*shared, *overrides):
         if key not in known:
             raise unknown("option", key, known)
     folder = Path(str(own["output_dir"] or f"output/{title}"))
     for index, step in enumerate(steps):  # `verifier` names an earlier stage, or else a saved model
-        judge, makers = step.settings.get("verifier"), [s.name for s in steps[:index] if s.makes_model]
+        judge = step.settings.get("verifier")
+        makers = [s.name for s in steps[:index] if s.makes_model and not s.round and s.kind != ROUNDS]
         if any(judge in (name, name.partition("-")[2]) for name in makers):
             step.settings["verifier"] = str(folder / _find_stage(index + 1, "model", judge, makers))
     share_hub_settings(hub, steps)
     return Pipeline(title, model, folder, steps, hub)
 
 
-def _read_step(earlier: list[Step], entry: Json, path: Path, shared: JsonDict, overrides: JsonDict) -> Step:
-    number = len(earlier) + 1
+def _read_rounds(number: int, read: Callable[[list[Step], Json], Step], earlier: list[Step], entry: Json) -> list[Step]:
+    """The steps of a `rounds` block. `read` parses one stage, after the given ones."""
+    block = dict(read_mapping(f"stage {number}", entry[ROUNDS] if isinstance(entry, dict) else None))
+    first = read(earlier, {"eval": {"name": block.pop("name", ROUNDS), "start_from": block.pop("start_from", None)}})
+    try:
+        method, repeat, validation, patience = take_round_options(block)
+        own = {kind: read_mapping(kind, block.get(kind)) for kind in ("mine", method, "eval")}
+        for key in ("name", "start_from", "against", "architecture", "push_to_hub", "hub_strategy"):
+            if any(key in settings for settings in own.values()):
+                raise MorphError(f"`{key}` cannot be set for the stages inside `rounds`.")
+    except MorphError as error:
+        raise MorphError(f"Stage {number} (rounds): {error}") from error
+    own["mine"] = {"format": method} | own["mine"]
+    steps, source = [], first.source
+    for count, kind in [(0, "eval"), *product(range(1, repeat + 1), own)]:
+        settings = read([*earlier, Step(first.name, ROUNDS, {})], {kind: own[kind]}).settings
+        if kind == "mine" and type(seed := settings.get("seed", 0)) is int:
+            settings["seed"] = (seed + count - 1) % 2**32
+        place = Round(first.name, count, validation, patience)
+        steps.append(Step(f"{first.name}-{count}-{kind}", kind, settings, source, round=place))
+        source = steps[-1].name if kind == method else source
+    return [*steps, Step(first.name, ROUNDS, {"task_options": {}}, source)]
+
+
+def _read_step(
+    number: int, path: Path, shared: JsonDict, overrides: JsonDict, earlier: list[Step], entry: Json
+) -> Step:
     entry = {entry: None} if isinstance(entry, str) else entry
     if not isinstance(entry, dict) or len(entry) != 1:
         raise MorphError(f"Stage {number} must be a kind with its settings indented under it, as in `- sft:`.")
     ((kind, own),) = entry.items()
     if kind not in (kinds := (*METHODS, *_GENERATING, *STAGE_KINDS)):
-        raise MorphError(f"Stage {number}: {unknown('stage', kind, kinds)}")
+        raise MorphError(f"Stage {number}: {unknown('stage', kind, (*kinds, ROUNDS))}")
     own, keys = expand_paths(read_mapping(f"stage {number}", own)), _option_names(kind)
     label = str(own.pop("name", None) or kind)
     if not re.fullmatch(r"\w[\w.-]{0,59}", label):

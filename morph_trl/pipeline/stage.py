@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from pkgutil import resolve_name
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from datasets import Dataset
@@ -85,11 +86,7 @@ def train(stage: Stage, mined: str | None = None, directory: RunDirectory | None
     """
     args, start, settings = stage.args, time.perf_counter(), requested_settings(stage)
     with starting_model(stage) as sizes:
-        # Everything that can fail without the weights.
-        model = ModelInfo.of(stage.model.model_name_or_path, stage.model.model_revision, args.trust_remote_code)
-        check_model(stage, model)
-        inputs = gather_inputs(stage, model.tokenizer, model.components, mined, model.config)
-        logger.info(inputs.report)
+        inputs = _checked_inputs(stage, mined)
         if args.push_to_hub:
             from morph_trl.export.hub import Repository
 
@@ -124,8 +121,29 @@ def train(stage: Stage, mined: str | None = None, directory: RunDirectory | None
             trainer.model.delete_adapter(REFERENCE)
         trainer.checkpoints.save_final(lambda: _provenance(trainer, stage, inputs) | results)
     name, shown = stage.method.name, shown_settings(stage.given) | {"learning_rate": args.learning_rate}
-    warnings = [*inputs.warnings, *filter(None, [trainer.checkpoints.problem])]
+    warnings = [*inputs.warnings, *trainer.warnings, *filter(None, [trainer.checkpoints.problem])]
     return StageRecord(name, name, trainer.state.log_history, last, facts, shown, warnings=warnings)
+
+
+def dry_run(stage: Stage) -> None:
+    """Check the settings and the data, and for GRPO the reward signal. Nothing is written to `output_dir`."""
+    use_all_cores()
+    check_output_dir(Path(stage.args.output_dir))
+    with starting_model(stage), TemporaryDirectory() as folder:
+        inputs = _checked_inputs(stage)
+        if stage.method.generates:
+            stage.args.output_dir, stage.args.push_to_hub, stage.args.report_to = folder, False, []
+            _build(stage, inputs, Progress("", bar=False)).check_signal()
+    logger.info("Dry run: nothing was trained or written.")
+
+
+def _checked_inputs(stage: Stage, mined: str | None = None) -> Inputs:
+    """Everything that can fail without the weights."""
+    model = ModelInfo.of(stage.model.model_name_or_path, stage.model.model_revision, stage.args.trust_remote_code)
+    check_model(stage, model)
+    inputs = gather_inputs(stage, model.tokenizer, model.components, mined, model.config)
+    logger.info(inputs.report)
+    return inputs
 
 
 def _build(stage: Stage, inputs: Inputs, progress: Progress) -> MorphTrainer:
@@ -184,6 +202,8 @@ def _facts(trainer: MorphTrainer, metrics: dict[str, float], seconds: float) -> 
     facts |= {name: round(metrics[name], 4) for name in ("train_loss", "tokens", "tokens_per_second", "peak_memory_gb")}
     if trainer.args.resume_from_checkpoint:  # time and tokens count from that step
         facts["resumed_at_step"] = trainer.checkpoints.resumed_at_step
+    if signal := getattr(trainer, "signal", None):
+        facts["check"] = signal.summary()
     if trainer.checkpoints.problem:
         facts["suspect"] = True
     return facts

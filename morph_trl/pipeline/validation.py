@@ -30,6 +30,11 @@ def check_options(stage: Stage) -> None:
         raise MorphError("`reward_funcs` is for GRPO.")
     if data.verifier and "verifier" not in (data.reward_funcs or ()):
         raise MorphError("`verifier` names the judge of GRPO's reward `verifier`. Add that to `reward_funcs`.")
+    if "judge" in (data.reward_funcs or ()):
+        if not all(isinstance(value, str) and value for value in (data.judge_model, data.judge_rubric)):
+            raise MorphError("The reward `judge` needs a `judge_model` and a `judge_rubric`.")
+    elif name := next(filter(stage.given.get, ("judge_model", "judge_url", "judge_rubric")), None):
+        raise MorphError(f"`{name}` is for GRPO's reward `judge`. Add that to `reward_funcs`.")
     if not isinstance(data.system_prompt, str | None):
         raise MorphError("`system_prompt` takes text. Put it in quotes.")
     if data.system_prompt and getattr(args, "chat_template_path", None):

@@ -37,13 +37,17 @@ class DataOptions:
     eval_fraction: float | None = _option(None, "Hold out this share of the prompts, and evaluate on it in training.")
     task: str | None = _option(
         None,
-        "arithmetic, digits, gsm8k, math, motion, multiplication, stories, tool_calls, translation, or module:name.",
+        "arithmetic, constraints, digits, gsm8k, math, motion, multiplication, stories, tool_calls, translation, "
+        "or module:name.",
     )
     task_options: JsonDict | str | None = _option(None, "The task's options: '{digits: 3}'.")
     reward_funcs: list[str] | None = _option(
-        None, "GRPO's rewards: built-in names, `task`, `verifier`, or module:name."
+        None, "GRPO's rewards: built-in names, `task`, `judge`, `verifier`, or module:name."
     )
     verifier: str | None = _option(None, "The saved model that the reward `verifier` asks. Default: the starting one.")
+    judge_model: str | None = _option(None, "The chat model that the reward `judge` asks, or its name at `judge_url`.")
+    judge_url: str | None = _option(None, "An OpenAI-compatible endpoint. Its key is read from JUDGE_API_KEY.")
+    judge_rubric: str | None = _option(None, "What a good response is, in words, for the judge to score against.")
     tools: list[str] | None = _option(
         None, "The functions that GRPO's rollouts may call: calculator, module:name, none."
     )

@@ -78,7 +78,8 @@ def read_stage_recipe(config: str) -> JsonDict:
 def parse_stage(method: str, settings: JsonDict, flags: Sequence[str] = ()) -> Stage:
     """Build a `Stage` from a recipe's `settings` and the `flags` that override them, and check every value."""
     classes: tuple[type, ...] = (DataOptions, ModelOptions, METHODS[method].config_class)
-    summary = "Any flag is also a key of the YAML that `--config FILE` names. Flags override the YAML."
+    summary = "Any flag is also a key of the YAML that `--config FILE` names. Flags override the YAML. "
+    summary += "`--dry_run` checks the settings, the data and GRPO's reward signal, and trains nothing."
     parser = _Parser(classes, prog=f"morph-trl {method}", description=summary, allow_abbrev=False)
     names, settings = option_names(method), dict(settings)
     os.environ.update({key: str(value) for key, value in read_mapping("env", settings.pop("env", None)).items()})

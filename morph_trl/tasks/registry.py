@@ -10,6 +10,7 @@ from morph_trl.utils.imports import import_object
 
 TASKS = feature.TASKS | {
     "arithmetic": "morph_trl.tasks.arithmetic:Arithmetic",
+    "constraints": "morph_trl.tasks.constraints:Constraints",
     "gsm8k": "morph_trl.tasks.gsm8k:GSM8K",
     "math": "morph_trl.tasks.math:Math",
     "stories": "morph_trl.tasks.stories:Stories",

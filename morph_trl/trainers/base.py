@@ -57,6 +57,7 @@ class MorphTrainer(CheckpointingTrainer):
         length_option: The config's field to lower after running out of memory.
         fast_path: None if the run takes the plain path.
         run: What was known before the weights loaded, and the features that are on.
+        warnings: Those about the training that a recipe repeats at its end, and in the report.
     """
 
     method: str
@@ -73,6 +74,7 @@ class MorphTrainer(CheckpointingTrainer):
         if init_kwargs.get("args") is None:
             init_kwargs["args"] = self.config_class(f"{source.split('/')[-1]}-{self._name}")
         self._models_prepared = False
+        self.warnings: list[str] = []
         self.run = set_up_run(METHODS[self.method], init_kwargs, source, _run)
         self._configure(init_kwargs)
         for feature in self.features:

@@ -4,6 +4,7 @@
 2. The cache of those scores is keyed on everything that changes them, not only on rows and weights.
 3. Pairs are checked and tokenized by `data.prepare`.
 4. Two metrics: `margin` is new, and `rewards/accuracies` ignores rounding noise.
+5. It warns when the chosen responses' likelihood collapses.
 """
 
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from morph_trl.models.distributed import cannot_precompute
 from morph_trl.models.reference import reference_fingerprint
 from morph_trl.models.setup import adapter_of, eval_datasets
 from morph_trl.trainers.base import MorphTrainer
+from morph_trl.trainers.collapse import CollapseMonitor
 from morph_trl.trainers.config import MorphArguments
 from morph_trl.utils.logging import logger
 from morph_trl.utils.types import Kwargs
@@ -55,6 +57,7 @@ class MorphDPOTrainer(MorphTrainer, DPOTrainer):
 
     def _configure(self, init_kwargs: Kwargs) -> None:
         args, train = init_kwargs["args"], init_kwargs.get("train_dataset")
+        self._collapse = CollapseMonitor()
         reason: str | None
         if any(isinstance(dataset, IterableDataset) for dataset in (train, *eval_datasets(init_kwargs))):
             reason = "the data is streamed"
@@ -101,6 +104,10 @@ class MorphDPOTrainer(MorphTrainer, DPOTrainer):
         sides = [(metrics[f"rewards/{side}"][-1], metrics[f"logps/{side}"][-1]) for side in ("chosen", "rejected")]
         if self.fast_path and all(abs(reward) <= _ROUNDING * self.beta * abs(logp) for reward, logp in sides):
             metrics["rewards/accuracies"][-1] = 0.0
+        (reward, logp), has_sft_loss = sides[0], "sft" in self.loss_types
+        if model.training and self.beta and (warning := self._collapse.observe(logp, reward / self.beta, has_sft_loss)):
+            self.warnings.append(warning)
+            logger.warning(warning)
         return result
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:

@@ -4,11 +4,13 @@
 2. Completions come from our sampler, which computes each prompt once, and keep their reasoning tags.
 3. Rewards also get `finished`, and are monitored.
 4. A group stays in one micro-batch (`fastpath.groups`), and groups with zero advantages get no backward pass.
+5. It can check for a reward signal first (`signal_check`), and replace flat groups (`dynamic_sampling`).
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,26 +21,56 @@ from trl import GRPOConfig, GRPOTrainer
 
 from morph_trl.checkpointing.resume_state import GRPOResumeState
 from morph_trl.data.defaults import set_default_kwargs
-from morph_trl.data.reasoning import THINK, decode_completion
-from morph_trl.data.templates import encode_prompt, stop_token_ids
+from morph_trl.data.templates import stop_token_ids
 from morph_trl.fastpath.backbone import unsupported_reason
 from morph_trl.fastpath.groups import ROW, Batch, Regrouping, idle_rows
 from morph_trl.fastpath.head import Head
 from morph_trl.fastpath.sampler import Sampler, unmatched_options
 from morph_trl.fastpath.sampling import Sampling, contiguous_head_input, finite_logits
-from morph_trl.rewards.completions import open_reasoning_tag
 from morph_trl.rewards.monitor import RewardMonitor
+from morph_trl.rewards.signal import CHECKED_PROMPTS, Signal
 from morph_trl.trainers.base import MorphTrainer
 from morph_trl.trainers.config import MorphArguments, check_prompt_count
+from morph_trl.trainers.dynamic_sampling import SampledBatch, check_dynamic_sampling, sample_batch
+from morph_trl.trainers.grpo_text import Text, encode_prompts, with_reasoning_tags
+from morph_trl.trainers.prompt_history import PromptHistory
+from morph_trl.trainers.signal_check import measure_signal
+from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
+from morph_trl.utils.ranks import is_sharded
 from morph_trl.utils.types import JsonDict, Kwargs
 
-Text: TypeAlias = str | list[JsonDict]  # a prompt or a completion: plain, or as messages
+T = TypeVar("T")
+_PROMPT_COLUMNS = ("tools", "chat_template_kwargs", "skill_token")  # besides `prompt`, these decide its tokens
+_SAMPLING_ROUNDS = 3
 
 
 @dataclass
 class MorphGRPOConfig(MorphArguments, GRPOConfig):
-    """`GRPOConfig`, with the additions of `MorphSFTConfig`."""
+    """`GRPOConfig`, with the additions of `MorphSFTConfig`.
+
+    Args:
+        dynamic_sampling: Replace groups whose rewards are all equal, and draw their prompts less often.
+        max_sampling_rounds: With `dynamic_sampling`, the most generations for one batch. None is larger than the batch.
+        check_prompts: Before training, sample this many prompts and warn if there is nothing to learn from.
+    """
+
+    dynamic_sampling: bool = field(
+        default=False, metadata={"help": "Replace groups whose rewards are all equal, and draw their prompts less."}
+    )
+    max_sampling_rounds: int = field(
+        default=_SAMPLING_ROUNDS, metadata={"help": "With `dynamic_sampling`, the most generations for one batch."}
+    )
+    check_prompts: int = field(
+        default=0, metadata={"help": "The prompts to check for a reward signal first. 0 is off; a recipe checks 16."}
+    )
+
+    def __post_init__(self) -> None:
+        if self.max_sampling_rounds < 1 or self.max_sampling_rounds != _SAMPLING_ROUNDS and not self.dynamic_sampling:
+            raise MorphError("`max_sampling_rounds` must be at least 1, and needs `dynamic_sampling`.")
+        if self.check_prompts < 0:
+            raise MorphError(f"`check_prompts` must be 0 (off) or more, not {self.check_prompts}.")
+        super().__post_init__()
 
 
 class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
@@ -53,7 +85,10 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
     length_option = "max_completion_length"
     resume_state_class = GRPOResumeState
     chat_template: str | None
+    signal: Signal | None = None
+    prompt_history: PromptHistory | None = None  # while training with `dynamic_sampling`
     _metrics: dict[str, dict[str, list]]
+    _pending_extra_logs: dict[str, list]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -63,10 +98,15 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
         self._regrouping: Regrouping | None = None
         self._loss_batch: Batch = {}  # the micro-batch whose loss is being computed
         self._replaying = False  # whether TRL is recomputing its metrics from stored scores
-        self._rows: list[JsonDict] = []  # the rows whose prompts are being completed
-        has_engine = self.use_vllm or self.use_transformers_continuous_batching
+        self._inputs: list[JsonDict] = []  # this rank's rows of the generation batch that is being made
+        self._rows: list[JsonDict] = []  # the `_PROMPT_COLUMNS` of the prompts that are being completed
+        self._sampled: SampledBatch | None = None  # that batch, once dynamic sampling has filled it
+        self._samples_dynamically = getattr(self.args, "dynamic_sampling", False)
+        if self._samples_dynamically:
+            check_dynamic_sampling(self)
+        self.has_engine = self.use_vllm or self.use_transformers_continuous_batching
         self._sampler = Sampler(self.model)
-        self._uses_sampler = self.fast_path is not None and not has_engine and not unsupported_reason(self.model)
+        self._uses_sampler = self.fast_path is not None and not self.has_engine and not unsupported_reason(self.model)
         if self._uses_sampler and (options := unmatched_options(self.model.generation_config, self.generation_kwargs)):
             self._uses_sampler = False
             logger.info(f"Generating with Transformers' `generate`, because of {', '.join(options)}.")
@@ -97,52 +137,60 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
         args = self.args
         return Head(("log_probs", "entropy"), self.temperature, args.cast_lm_head_to_fp32, self._entropy_bonus_enabled)
 
-    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         self._regrouping = None  # a resume replaces the generation that it was made from
-        result = super().train(*args, **kwargs)
+        self.prompt_history = PromptHistory.empty(len(self.train_dataset)) if self._samples_dynamically else None
+        if getattr(self.args, "check_prompts", 0) and not resume_from_checkpoint:
+            self.check_signal()
+        result = super().train(resume_from_checkpoint, *args, **kwargs)
         self._reward_monitor.close()
-        self._sampler.packed.clear()
+        self._sampler.forget_weights()
         return result
 
+    def check_signal(self) -> Signal | None:
+        """Sample `check_prompts` prompts, or else 16, and log whether there is anything to learn from. Trains nothing.
+
+        Returns:
+            What was measured, or None under FSDP and DeepSpeed, whose model cannot generate before training starts.
+        """
+        if is_sharded(self):
+            logger.info("The check of the reward signal is skipped: the model is sharded.")
+            return None
+        self.signal = measure_signal(self, getattr(self.args, "check_prompts", 0) or CHECKED_PROMPTS)
+        self.warnings += self.signal.log(self.length_option)
+        return self.signal
+
+    def own_share(self, rows: list[T]) -> list[T]:
+        """This rank's part of a generation batch."""
+        size = len(rows) // self.args.world_size
+        return rows[self.args.process_index * size :][:size]
+
     def _generate(self, prompts: list[Text]) -> tuple:
+        if self.prompt_history is None or not self.model.training:
+            return self.complete(self._inputs, prompts)
+        self._sampled, self.prompt_history = sample_batch(self, self.prompt_history)
+        # In place: TRL goes on to use both lists.
+        self._inputs[:] = [rollout.row for rollout in self._sampled.rollouts]
+        prompts[:] = [row["prompt"] for row in self._inputs]
+        return self._sampled.generated()
+
+    def complete(self, rows: list[JsonDict], prompts: list[Text]) -> tuple:
+        """TRL's `_generate`, for the `prompts` of dataset `rows`."""
+        self._rows = [{name: row.get(name) for name in _PROMPT_COLUMNS} for row in rows]
         # TRL decodes the prompt ids while it generates, and afterwards only scores them. So features wrap them last.
         prompt_ids, completion_ids, tool_mask, completions, *rest = super()._generate(prompts)
         if not (self._is_vlm or self.tools or self.rollout_func):
-            completions = list(map(self._with_reasoning_tags, prompts, prompt_ids, completion_ids, completions))
-        return self._wrap_prompts(prompt_ids), completion_ids, tool_mask, completions, *rest
-
-    def _with_reasoning_tags(self, prompt: Text, prompt_ids: list[int], ids: list[int], completion: Text) -> Text:
-        """Decode `completion` again, so that a reward can tell its reasoning from its answer.
-
-        TRL's decoding skips the special tokens that mark reasoning. And where the prompt opened the block, reasoning
-        that was cut off has no tag at all.
-        """
-        tokenizer, messages = self.processing_class, [] if isinstance(prompt, str) else prompt
-        if messages and (tokenizer.response_template or getattr(tokenizer, "response_schema", None)):
-            return completion  # TRL has parsed it
-        text = decode_completion(tokenizer, ids)
-        prefill = str(messages[-1]["content"]) if messages and messages[-1]["role"] == "assistant" else ""
-        opened = THINK.open in prefill.rpartition(THINK.close)[2] or open_reasoning_tag(
-            tokenizer.decode(prompt_ids[-12:])
-        )
-        if opened and THINK.close not in text:
-            text = THINK.open + text
-        return [{"role": "assistant", "content": text}] if messages else text
+            decode = partial(with_reasoning_tags, self.processing_class)
+            completions = list(map(decode, prompts, prompt_ids, completion_ids, completions))
+        prompt_ids, self._rows = self._wrap_prompts(prompt_ids), []
+        return prompt_ids, completion_ids, tool_mask, completions, *rest
 
     def _tokenize_prompts(self, prompts: list[Text]) -> tuple:
-        # TRL would ignore a row's `tools` and `chat_template_kwargs`, and close a prefill. Render as SFT and `eval` do.
         if self._is_vlm or self.environment_factories or isinstance(prompts[0], str):
             return super()._tokenize_prompts(prompts)
-        tokenizer, options = self.processing_class, {"chat_template": self.chat_template, **self.chat_template_kwargs}
+        options = {"chat_template": self.chat_template, **self.chat_template_kwargs}
         schemas = [get_json_schema(function) for function in self.tools]
-        prompt_ids, previous, ids = [], None, []
-        for prompt, row in zip(prompts, self._rows or [{}] * len(prompts), strict=True):
-            if (prompt, row) != previous:  # a group repeats its prompt
-                tools = row.get("tools") or schemas
-                ids = encode_prompt(tokenizer, prompt, tools, row.get("chat_template_kwargs"), **options)
-            prompt_ids.append(list(ids))
-            previous = (prompt, row)
-        return prompt_ids, None, {}
+        return encode_prompts(self.processing_class, prompts, self._rows, schemas, options), None, {}
 
     def _wrap_prompts(self, prompt_ids: list[list[int]]) -> list[list[int]]:
         for feature in self.features:
@@ -157,32 +205,40 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
         config = self.generation_config  # TRL's settings, overridden by `generation_kwargs`
         stops = torch.tensor(config.eos_token_id).flatten().tolist()
         min_p = self.model.generation_config.min_p if config.min_p is None else config.min_p
-        sampling = Sampling(config.max_new_tokens, stops, config.temperature, config.top_k, config.top_p, min_p)
+        temperature = config.temperature if config.do_sample else 0.0
+        sampling = Sampling(config.max_new_tokens, stops, temperature, config.top_k, config.top_p, min_p)
         with self.accelerator.autocast():
             self.fast_path.check(torch.tensor(prompt_ids[0]))  # the sampler shares its attention, and runs first
             completions = self._sampler.generate(prompt_ids, sampling, batch_size=len(prompt_ids))
         if not hasattr(self.model, "peft_config"):  # the next step changes the weights that were packed
-            self._sampler.packed.clear()
+            self._sampler.forget_weights()
         return completions, None, None
 
     def _calculate_rewards(
         self, inputs: list[JsonDict], prompts: list[Text], completions: list[Text], completion_ids_list: list[list[int]]
     ) -> Tensor:
-        ends = [bool(ids) and ids[-1] in self.eos_token_ids for ids in completion_ids_list]
-        inputs = [row | {"finished": finished} for row, finished in zip(inputs, ends, strict=True)]
-        rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
+        rewards = (
+            self._sampled.rewards if self._sampled else self.score(inputs, prompts, completions, completion_ids_list)
+        )
         if self.model.training:
-            for name, count in self._reward_monitor.observe(rewards, self.reward_weights, self.num_generations).items():
-                self._metrics["train"][name] = [count]
+            counts = self._reward_monitor.count(self._sampled.sampled if self._sampled else rewards)
+            self._metrics["train"].update({name: [count] for name, count in counts.items()})
+            self._reward_monitor.observe(rewards, self.reward_weights, self.num_generations)
         return rewards
 
+    def score(self, rows: list[JsonDict], prompts: list[Text], completions: list[Text], ids: list[list[int]]) -> Tensor:
+        """TRL's `_calculate_rewards`: [rows of all ranks, functions], which `last_rewards` also keeps."""
+        ends = [bool(own) and own[-1] in self.eos_token_ids for own in ids]
+        rows = [row | {"finished": finished} for row, finished in zip(rows, ends, strict=True)]
+        self.last_rewards = super()._calculate_rewards(rows, prompts, completions, ids)
+        return self.last_rewards
+
     def _generate_and_score_completions(self, inputs: list[JsonDict]) -> Batch:
-        before = self.state.num_input_tokens_seen
-        self._rows = [
-            {name: row.get(name) for name in ("tools", "chat_template_kwargs", "skill_token")} for row in inputs
-        ]
-        generation = super()._generate_and_score_completions(inputs)
-        self._rows = []
+        before, self._inputs = self.state.num_input_tokens_seen, list(inputs)
+        generation = super()._generate_and_score_completions(self._inputs)
+        if self._sampled:
+            self._sampled.log(self)
+        self._inputs, self._sampled = [], None
         self._total_train_tokens += self.state.num_input_tokens_seen - before
         if self.model.training:
             # TRL scores the old policy exactly when a generation outlives one optimizer step.

@@ -8,8 +8,9 @@ from morph_trl.utils.types import Json, JsonDict
 PATH_OPTIONS = (
     *("output_dir", "model_name_or_path", "dataset_name", "verifier", "tokenizer", "chat_template_path"),
     *("resume_from_checkpoint", "deepspeed", "fsdp_config", "accelerator_config", "data", "test_data", "config"),
+    "judge_model",
 )
-_FREE_TEXT_FLAGS = ("--system_prompt", "--system-prompt", "--system", "--prompt")
+_FREE_TEXT_FLAGS = ("--system_prompt", "--system-prompt", "--system", "--prompt", "--judge_rubric", "--judge-rubric")
 
 
 def expand_paths(settings: JsonDict, any_key: bool = False) -> JsonDict:

@@ -221,3 +221,22 @@ def test_off_the_cpu_the_device_is_read_once_in_eight_steps(monkeypatch):
     monkeypatch.setattr(decoding.Batch, "_record", lambda batch, drawn: reads.append(1) or record(batch, drawn))
     generate(varied_model("llama"), PROMPTS, Sampling(33, []))
     assert len(reads) == 1 + 4
+
+
+def test_identical_rows_go_through_the_model_once_and_still_part(monkeypatch):
+    model, prompts, sampling = (
+        varied_model("llama"),
+        [QUESTIONS[0]] * 12 + [[7, 8]] * 12,
+        Sampling(5, STOPS, 1.0, top_k=2),
+    )
+
+    def sample():
+        torch.manual_seed(0)
+        return generate(model, prompts, sampling)
+
+    shapes, once = watch_passes(model), sample()
+    rows = [rows for rows, _ in shapes[1:]]
+    assert rows[0] <= 4 < len(set(map(tuple, once)))
+    monkeypatch.setattr(decoding.Duplicates, "among", lambda _: None)
+    shapes.clear()
+    assert sample() == once and shapes[1][0] == sum(len(completion) > 1 for completion in once) > 12

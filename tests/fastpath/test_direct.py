@@ -67,11 +67,16 @@ def test_bf16_is_as_close_to_fp32_as_autocast_is(arch, dtype):
     assert (errors(sides[0]) > 0).all() and (errors(sides[0]) < 1.5 * errors(sides[1])).all()
 
 
-def test_the_last_layer_finishes_only_scored_tokens(monkeypatch):
+def test_the_last_layer_finishes_only_scored_tokens_and_each_once(monkeypatch):
     lm, rows, linear = adapted(tiny_model()), [], projection.linear
     monkeypatch.setattr(projection, "linear", lambda x, weight: rows.append(len(x)) or linear(x, weight))
     score_batch(lm, Head(), 1000, TOKENS, LABELS, MASK)
-    assert rows == [rows[0]] * 5 + [(LABELS[:, 1:] != -100).sum()] * 3 and rows[-1] < rows[0]
+    scored = {
+        tuple(TOKENS[row, : end + 2][MASK[row, : end + 2] > 0].tolist())
+        for row, end in (LABELS[:, 1:] != -100).nonzero()
+    }
+    assert len(scored) < (LABELS[:, 1:] != -100).sum()  # two rows begin alike
+    assert rows == [rows[0]] * 5 + [len(scored)] * 3 and rows[-1] < rows[0]
 
 
 def test_bf16_products_have_sizes_that_recur(monkeypatch):

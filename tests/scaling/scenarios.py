@@ -203,7 +203,27 @@ def flat_on_the_second(completion_ids, **_):
     return [0.0 if RANK else float(sum(ids)) for ids in completion_ids]
 
 
+def dynamic(name, resume=None):
+    """Groups of four, of which each rank generates six rows: the middle group spans the two."""
+    options = {"per_device_train_batch_size": 6, "max_completion_length": 4, "dynamic_sampling": True, "max_steps": 4}
+    extra = {
+        "samples": True,
+        "reward_funcs": lambda prompts, completion_ids, **_: [
+            float(sum(ids) * (int(prompt[-2]) % 2)) for prompt, ids in zip(prompts, completion_ids, strict=True)
+        ],
+    }
+    saving = {"save_strategy": "steps", "save_steps": 2, "check_prompts": 3}
+    trainer = build("grpo", True, Path(name), lora=True, extra=extra, **options, **saving).trainer
+    with redirect_stdout(io.StringIO()):
+        trainer.train(resume)
+    weights = {name: x.detach() for name, x in trainer.model.named_parameters() if x.requires_grad}
+    kept = [int(prompt[-2]) for prompt in trainer._logs["prompt"]]
+    return {"weights": weights, "logs": trainer.state.log_history, "kept": kept, "check": str(trainer.signal)}
+
+
 PAIR = COMPARED | {
+    "dynamic": lambda: dynamic("dynamic"),
+    "dynamic_resumed": lambda: dynamic("dynamic_resumed", "dynamic/out/checkpoint-2"),
     "sft_resumed": sft_resumed,
     "grpo": lambda: scripted(
         "grpo", "grpo", lora=True, **GRPO | {"beta": 0, "extra": {"samples": True, "reward_funcs": flat_on_the_second}}

@@ -182,3 +182,12 @@ def test_the_second_rank_writes_only_its_own_state(results):
     first, second = ({os.path.basename(path) for path in side["written"]} for side in results[:2])
     assert {"trainer_state.json", "mined.jsonl", "adapter_config.json"} <= first
     assert second <= {"rng_state_1.pth", "_position_1_of_2.safetensors"}
+
+
+def test_dynamic_sampling_keeps_whole_groups_across_ranks_and_resumes_exactly(sides):
+    (first, second), (resumed, _) = sides("dynamic"), sides("dynamic_resumed")
+    assert first["check"] == second["check"] and "prompts=4, samples=4" in first["check"]
+    assert min(logged(first, "sampling/informative")) == 1 and logged(first, "sampling/prompts")[0] > 3
+    assert first["kept"] == [digit for digit in first["kept"][::4] for _ in range(4) if digit % 2]
+    assert_close(first["weights"], second["weights"], atol=0, rtol=0)
+    assert_close(first["weights"], resumed["weights"], atol=0, rtol=0)

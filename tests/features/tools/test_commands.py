@@ -221,7 +221,7 @@ def test_grpo_from_the_command_line_saves_a_model_that_still_calls(folder, tmp_p
     ]
     functions.RAN.clear()
     assert not main(["grpo", "--model_name_or_path", folder, "--tools", WEATHER, *flags])
-    assert functions.RAN == ["Hue", "Hue"]
+    assert functions.RAN == ["Hue"] * 5  # the check's two samples and its greedy one, then the step's two
     assert generate_with_tools(*load_model(tmp_path / "out"), "12*30+5?")[-1]["content"] == "365"
 
 
