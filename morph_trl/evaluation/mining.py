@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from math import ceil
 from pathlib import Path
@@ -18,6 +19,7 @@ from morph_trl.evaluation.hooks import evaluation_features, feature_names
 from morph_trl.evaluation.journal import COUNTS, FORMATS, Journal
 from morph_trl.evaluation.ranks import broadcast_from_main, shard_and_gather, shard_count
 from morph_trl.evaluation.running import generate_and_grade
+from morph_trl.fastpath.sampler import keeping_packed_weights
 from morph_trl.rewards.completions import strip_reasoning
 from morph_trl.rewards.signal import CHECKED_PROMPTS, Signal
 from morph_trl.tasks.base import Task
@@ -101,15 +103,21 @@ class Miner:
         """Log whether the first prompts' samples give anything to learn from. `run` uses those samples."""
         tokenizer, n = with_template(tokenizer, self.task.template), self.decoding.samples
         indices = range(len(self.batches))[: ceil(CHECKED_PROMPTS / len(self.batches[0]))]
-        batches = shard_and_gather(lambda own: [self._sample(model, tokenizer, index) for index in own], indices)
+        rows = [row for index in indices for row in self.batches[index]]
+        with self._sampling(model):
+            batches = shard_and_gather(lambda own: [self._sample(model, tokenizer, index) for index in own], indices)
+            decoding = replace(self.decoding, samples=1, temperature=0)
+            greedy = generate_and_grade(model, tokenizer, self.task, rows, decoding)
         self._checked = dict(zip(indices, batches, strict=True))
-        rows, sampled = [row for index in indices for row in self.batches[index]], [x for b in batches for x in b]
-        greedy = generate_and_grade(model, tokenizer, self.task, rows, replace(self.decoding, samples=1, temperature=0))
+        sampled = [sample for batch in batches for sample in batch]
         scores, greedy_scores = (list(map(self._usable_score, side)) for side in (sampled, greedy))
         groups = [scores[start : start + n] for start in range(0, len(scores), n)]
         signal = Signal.of(groups, greedy_scores, sum(not sample["finished"] for sample in sampled) / len(sampled))
         self.warnings = signal.log("max_new_tokens", needs_contrast=self.format == "dpo")
         return signal
+
+    def _sampling(self, model: Model) -> AbstractContextManager[None]:
+        return keeping_packed_weights(model, len(self.batches[0]) * self.decoding.samples)
 
     def _usable_score(self, sample: Row) -> float | None:
         """Pairs are chosen by reward. The other formats need a right answer that is finished."""
@@ -126,7 +134,10 @@ class Miner:
             tokenizer = with_template(tokenizer, self.task.template)
         self.journal.open()
         total, width, hidden = len(self.batches), shard_count(), None if is_main_process() else True
-        with tqdm(desc="Mining", total=total, initial=done, unit="batch", disable=hidden) as bar:
+        with (
+            tqdm(desc="Mining", total=total, initial=done, unit="batch", disable=hidden) as bar,
+            nullcontext() if self.complete else self._sampling(model),
+        ):
             # One batch per rank at a time, so the journal's order does not depend on the world size.
             for start in range(done, total, width):
                 indices = range(start, min(start + width, total))

@@ -6,6 +6,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, Protocol, get_args
 
@@ -54,6 +55,7 @@ _MATCHED = {
     *("output_attentions", "output_hidden_states", "transformers_version", "_from_model_config"),
 }
 _NEUTRAL: Kwargs = {"repetition_penalty": 1.0, "do_sample": True}
+_kept_sampler: ContextVar["Sampler | None"] = ContextVar("kept_sampler", default=None)
 
 
 class Streamer(Protocol):
@@ -96,27 +98,39 @@ def generate(
         MorphError: If a prompt is empty or too long for the model, the logits are not finite, or one row does not fit
             in memory.
     """
-    return Sampler(model, weights, drafts).generate(prompts, sampling, batch_size, progress, skills)
+    kept = _kept_sampler.get()
+    reuses = kept and kept.model is model and (kept.weights, kept.drafts) == (weights, drafts)
+    sampler = kept if kept and reuses else Sampler(model, weights, drafts)
+    return sampler.generate(prompts, sampling, batch_size, progress, skills)
+
+
+@contextmanager
+def keeping_packed_weights(model: Model, usual_rows: int) -> Iterator[None]:
+    """Inside, the calls of `generate` on `model` share one `Sampler`."""
+    token = _kept_sampler.set(Sampler(model, usual_rows=usual_rows))
+    try:
+        yield
+    finally:
+        _kept_sampler.reset(token)
 
 
 class Sampler:
-    """`generate` for a caller that returns to one model, which may be trained in between: it keeps packed weights."""
+    """`generate` for a caller that returns to one model, which may be trained in between: it keeps packed weights.
 
-    def __init__(self, model: Model, weights: Weights | None = None, drafts: bool = True) -> None:
+    With `usual_rows`, many calls are expected. It then packs however short a call is, and always for that many rows.
+    """
+
+    def __init__(
+        self, model: Model, weights: Weights | None = None, drafts: bool = True, usual_rows: int | None = None
+    ) -> None:
         if weights not in (None, *get_args(Weights)):
             raise MorphError(f"weights must be one of {', '.join(get_args(Weights))}, not {weights!r}.")
         self.model, self.lm, self.weights, self.drafts = model, causal_lm(model), weights, drafts
         if weights in ("16bit", "8bit") and (reason := self.cannot_round()):
             raise MorphError(f"Cannot decode with {weights} weights: {reason}.")
-        self.packed = PackedWeights()
+        self.packed, self.usual_rows = PackedWeights(), usual_rows
         self.graph = graphs.StepGraph() if graphs.wants_graphs(self.lm.device) else None
         self._context: Context | None = None
-        self._steps = 0  # of the earlier calls. Short completions pay for packing only over several
-
-    def forget_weights(self) -> None:
-        """Free the packed weights."""
-        self.packed.clear()
-        self._steps = 0
 
     def generate(
         self,
@@ -221,7 +235,7 @@ class Sampler:
     @contextmanager
     def prepared(self, rows: int, steps: int) -> Iterator[Backbone]:
         """The model ready to decode about `rows` at once, for at most `steps`."""
-        lm, head = self.lm, self.lm.get_output_embeddings()
+        lm, head, rows = self.lm, self.lm.get_output_embeddings(), self.usual_rows or rows
         if reason := unsupported_reason(self.model):
             _log_fallback(reason)
         else:
@@ -266,8 +280,7 @@ class Sampler:
         if self.weights in ("16bit", "8bit"):
             return self.weights
         device, count = self.lm.device, sum(module.weight.numel() for (module,) in layers)
-        self._steps += steps
-        if self._steps < _PACK_FROM_STEPS and not self.packed:
+        if steps < _PACK_FROM_STEPS and not self.packed and not self.usual_rows:
             return None
         exact = self.weights == "exact" or os.environ.get("MORPH_TRL_EXACT_DECODING") == "1"
         if not exact and count >= _ROUND_FROM_WEIGHTS and device.type == "cpu":

@@ -105,7 +105,8 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
         if self._samples_dynamically:
             check_dynamic_sampling(self)
         self.has_engine = self.use_vllm or self.use_transformers_continuous_batching
-        self._sampler = Sampler(self.model)
+        frozen, rows = hasattr(self.model, "peft_config"), self.args.generation_batch_size // self.args.world_size
+        self._sampler = Sampler(self.model, usual_rows=rows if frozen else None)
         self._uses_sampler = self.fast_path is not None and not self.has_engine and not unsupported_reason(self.model)
         if self._uses_sampler and (options := unmatched_options(self.model.generation_config, self.generation_kwargs)):
             self._uses_sampler = False
@@ -144,7 +145,7 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
             self.check_signal()
         result = super().train(resume_from_checkpoint, *args, **kwargs)
         self._reward_monitor.close()
-        self._sampler.forget_weights()
+        self._sampler.packed.clear()
         return result
 
     def check_signal(self) -> Signal | None:
@@ -211,7 +212,7 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
             self.fast_path.check(torch.tensor(prompt_ids[0]))  # the sampler shares its attention, and runs first
             completions = self._sampler.generate(prompt_ids, sampling, batch_size=len(prompt_ids))
         if not hasattr(self.model, "peft_config"):  # the next step changes the weights that were packed
-            self._sampler.forget_weights()
+            self._sampler.packed.clear()
         return completions, None, None
 
     def _calculate_rewards(

@@ -88,7 +88,9 @@ def test_an_unknown_best_metric_is_named_with_the_known_ones(tiny_dir, tmp_path)
 
 def test_generation_follows_the_trainers_eval_batch_size(tiny_dir, tmp_path, monkeypatch):
     trainer, sizes, draw = make_trainer("SFT", tiny_dir, tmp_path), [], Sampling.draw
-    monkeypatch.setattr(Sampling, "draw", lambda self, logits: sizes.append(len(logits)) or draw(self, logits))
+    monkeypatch.setattr(
+        Sampling, "draw", lambda self, logits, rows: sizes.append(len(logits[rows])) or draw(self, logits, rows)
+    )
     trainer.add_callback(EvaluationCallback(trainer, Letters(size=12)))
     trainer.evaluate()
     assert max(sizes) == trainer.args.per_device_eval_batch_size == 4

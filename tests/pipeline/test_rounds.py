@@ -27,7 +27,9 @@ def write(*stages, **shared):
 
 
 def rounds(**options):
-    return {"rounds": {"mine": MINE, "dpo": DPO | {"learning_rate": 1e-5, "max_steps": 1}, "validation": 0.25} | options}
+    return {
+        "rounds": {"mine": MINE, "dpo": DPO | {"learning_rate": 1e-5, "max_steps": 1}, "validation": 0.25} | options
+    }
 
 
 def script_validation(monkeypatch, rewards):

@@ -211,13 +211,13 @@ def test_every_bundled_recipe_runs_two_steps(name, tiny_dir, monkeypatch):
         flags += ["--limit", "4", "--max_new_tokens", "4", *["--max_completion_length", "4"] * ("grpo" in kinds)]
         flags += ["--data", "questions.jsonl"] if own is None else own
         if "mine" in kinds:  # a random model solves nothing, so grade it by luck while it is mined
-            mine = running.mine
+            miner = running.Miner
 
-            def lucky(model, tokenizer, task, *args, **kwargs):
+            def lucky(task, *args, **kwargs):
                 task.reward = lambda completions, **_: [float(n % 2) for n in range(len(completions))]
-                return mine(model, tokenizer, task, *args, **kwargs | {"keep_unfinished": True, "min_gap": 0})
+                return miner(task, *args, **kwargs | {"keep_unfinished": True, "min_gap": 0})
 
-            monkeypatch.setattr(running, "mine", lucky)
+            monkeypatch.setattr(running, "Miner", lucky)
         assert main(["run", name, *flags]) == 0
         states = list(Path("out").glob("*/trainer_state.json"))
         assert len(states) == sum(kind in ("sft", "dpo", "grpo") for kind in kinds)

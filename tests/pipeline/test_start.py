@@ -75,7 +75,7 @@ def test_a_pipeline_pretrains_branches_and_compares(capsys):
     assert (config["hidden_size"], config["num_local_experts"]) == (32, 4)
     last = result["stages"][-1]
     assert last["model"] == "4-moe" and last["difference"]["accuracy"]["prompts"] == 4
-    assert "3-first (2-dense)" in last["facts"]["conclusion"]
+    assert "first (after SFT 'dense')" in last["facts"]["conclusion"]
 
     assert main(["run", "r.yaml", "--json"]) == 0
     assert all(stage["skipped"] for stage in json.loads(capsys.readouterr().out)["stages"])
