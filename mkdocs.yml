@@ -23,6 +23,7 @@ nav:
   - index.md
   - Train:
       - training.md
+      - rewards.md
       - data.md
       - templates.md
       - models.md
