@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from morph_trl.models.loading import load_model
     from morph_trl.tasks import get_task
     from morph_trl.trainers.dpo import MorphDPOConfig, MorphDPOTrainer
-    from morph_trl.trainers.grpo import MorphGRPOConfig, MorphGRPOTrainer
+    from morph_trl.trainers.grpo import MorphGRPOTrainer
+    from morph_trl.trainers.grpo_config import MorphGRPOConfig
     from morph_trl.trainers.sft import MorphSFTConfig, MorphSFTTrainer
 
 __all__ = [
@@ -46,7 +47,7 @@ _HOMES = {
     "MorphConfig": "features.components.config",
     "MorphDPOConfig": "trainers.dpo",
     "MorphDPOTrainer": "trainers.dpo",
-    "MorphGRPOConfig": "trainers.grpo",
+    "MorphGRPOConfig": "trainers.grpo_config",
     "MorphGRPOTrainer": "trainers.grpo",
     "MorphSFTConfig": "trainers.sft",
     "MorphSFTTrainer": "trainers.sft",

@@ -69,7 +69,7 @@ def test_a_hook_that_we_override_is_still_called_with_the_same_arguments(ours, t
         (Trainer, TRAINER_STATE),
         (trl.SFTTrainer, "_metrics _is_vlm _total_train_tokens"),
         (trl.DPOTrainer, "_metrics _is_vlm _precompute_model_hash"),
-        (trl.GRPOTrainer, " ".join(["_metrics _is_vlm _entropy_bonus_enabled", *resume_state._GRPO_STEP_STATE])),
+        (trl.GRPOTrainer, " ".join(["_metrics _logs _is_vlm _entropy_bonus_enabled", *resume_state._GRPO_STEP_STATE])),
     ],
     ids=["Trainer", "SFT", "DPO", "GRPO"],
 )

@@ -4,11 +4,11 @@
 2. Completions come from our sampler, which computes each prompt once, and keep their reasoning tags.
 3. Rewards also get `finished`, and are monitored.
 4. A group stays in one micro-batch (`fastpath.groups`), and groups with zero advantages get no backward pass.
-5. It can check for a reward signal first (`signal_check`), and replace flat groups (`dynamic_sampling`).
+5. It can check for a reward signal first (`signal_check`), replace flat groups (`dynamic_sampling`), and scale
+   rewards by their group's mean (`advantages`).
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import ProcessorMixin
 from transformers.trainer_utils import TrainOutput
 from transformers.utils import get_json_schema
-from trl import GRPOConfig, GRPOTrainer
+from trl import GRPOTrainer
 
 from morph_trl.checkpointing.resume_state import GRPOResumeState
 from morph_trl.data.defaults import set_default_kwargs
@@ -27,50 +27,22 @@ from morph_trl.fastpath.groups import ROW, Batch, Regrouping, idle_rows
 from morph_trl.fastpath.head import Head
 from morph_trl.fastpath.sampler import Sampler, unmatched_options
 from morph_trl.fastpath.sampling import Sampling, contiguous_head_input, finite_logits
-from morph_trl.rewards.monitor import RewardMonitor
+from morph_trl.rewards.monitor import RewardMonitor, total_rewards
 from morph_trl.rewards.signal import CHECKED_PROMPTS, Signal
+from morph_trl.trainers.advantages import mean_scaled_advantages
 from morph_trl.trainers.base import MorphTrainer
-from morph_trl.trainers.config import MorphArguments, check_prompt_count
+from morph_trl.trainers.config import check_prompt_count
 from morph_trl.trainers.dynamic_sampling import SampledBatch, check_dynamic_sampling, sample_batch
+from morph_trl.trainers.grpo_config import MorphGRPOConfig
 from morph_trl.trainers.grpo_text import Text, encode_prompts, with_reasoning_tags
 from morph_trl.trainers.prompt_history import PromptHistory
 from morph_trl.trainers.signal_check import measure_signal
-from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
 from morph_trl.utils.ranks import is_sharded
 from morph_trl.utils.types import JsonDict, Kwargs
 
 T = TypeVar("T")
 _PROMPT_COLUMNS = ("tools", "chat_template_kwargs", "skill_token")  # besides `prompt`, these decide its tokens
-_SAMPLING_ROUNDS = 3
-
-
-@dataclass
-class MorphGRPOConfig(MorphArguments, GRPOConfig):
-    """`GRPOConfig`, with the additions of `MorphSFTConfig`.
-
-    Args:
-        dynamic_sampling: Replace groups whose rewards are all equal, and draw their prompts less often.
-        max_sampling_rounds: With `dynamic_sampling`, the most generations for one batch. None is larger than the batch.
-        check_prompts: Before training, sample this many prompts and warn if there is nothing to learn from.
-    """
-
-    dynamic_sampling: bool = field(
-        default=False, metadata={"help": "Replace groups whose rewards are all equal, and draw their prompts less."}
-    )
-    max_sampling_rounds: int = field(
-        default=_SAMPLING_ROUNDS, metadata={"help": "With `dynamic_sampling`, the most generations for one batch."}
-    )
-    check_prompts: int = field(
-        default=0, metadata={"help": "The prompts to check for a reward signal first. 0 is off; a recipe checks 16."}
-    )
-
-    def __post_init__(self) -> None:
-        if self.max_sampling_rounds < 1 or self.max_sampling_rounds != _SAMPLING_ROUNDS and not self.dynamic_sampling:
-            raise MorphError("`max_sampling_rounds` must be at least 1, and needs `dynamic_sampling`.")
-        if self.check_prompts < 0:
-            raise MorphError(f"`check_prompts` must be 0 (off) or more, not {self.check_prompts}.")
-        super().__post_init__()
 
 
 class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
@@ -104,6 +76,9 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
         self._samples_dynamically = getattr(self.args, "dynamic_sampling", False)
         if self._samples_dynamically:
             check_dynamic_sampling(self)
+        self._scales_by_mean = self.args.scale_rewards == "mean"
+        if self._scales_by_mean:
+            self.scale_rewards = "none"  # TRL refuses the name; its advantages are replaced
         self.has_engine = self.use_vllm or self.use_transformers_continuous_batching
         frozen, rows = hasattr(self.model, "peft_config"), self.args.generation_batch_size // self.args.world_size
         self._sampler = Sampler(self.model, usual_rows=rows if frozen else None)
@@ -218,7 +193,7 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
     def _calculate_rewards(
         self, inputs: list[JsonDict], prompts: list[Text], completions: list[Text], completion_ids_list: list[list[int]]
     ) -> Tensor:
-        rewards = (
+        self._batch_rewards = rewards = (
             self._sampled.rewards if self._sampled else self.score(inputs, prompts, completions, completion_ids_list)
         )
         if self.model.training:
@@ -239,6 +214,8 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
         generation = super()._generate_and_score_completions(self._inputs)
         if self._sampled:
             self._sampled.log(self)
+        if self._scales_by_mean:
+            generation["advantages"] = self._mean_scaled_advantages()
         self._inputs, self._sampled = [], None
         self._total_train_tokens += self.state.num_input_tokens_seen - before
         if self.model.training:
@@ -248,6 +225,16 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
             regroups = self.fast_path is not None and one_step and additive
             self._regrouping = Regrouping(generation, self.args.steps_per_generation) if regroups else None
         return generation
+
+    def _mean_scaled_advantages(self) -> Tensor:
+        """This rank's, for the batch that TRL has just scored. They also replace TRL's in the log of completions."""
+        size = self.num_generations if self.model.training else self.num_generations_eval
+        advantages = mean_scaled_advantages(total_rewards(self._batch_rewards, self.reward_weights), size)
+        logged = self._logs["advantages"]
+        for _ in range(min(len(logged), len(advantages))):
+            logged.pop()
+        logged.extend(advantages.tolist())
+        return advantages.chunk(self.args.world_size)[self.args.process_index]
 
     def _has_batch_terms(self) -> bool:
         """Whether the loss has terms that are not a sum over rows weighted by their advantages."""

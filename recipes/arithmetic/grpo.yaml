@@ -1,4 +1,4 @@
-# accelerate launch recipes/grpo.py [--model_name_or_path output/arithmetic-dpo]
+# accelerate launch recipes/grpo.py [--model_name_or_path output/arithmetic-sft]
 # Rewards the right answer. The reward is the accuracy of samples, so it lies below that of greedy answers.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 task: arithmetic
@@ -6,7 +6,11 @@ output_dir: output/arithmetic-grpo
 use_peft: true
 lora_dropout: 0.0
 activation_checkpointing: false
-per_device_train_batch_size: 64
-max_completion_length: 8
-max_steps: 12
-logging_steps: 2
+reward_funcs: [task, truncation_penalty]  # the grader alone would let it ramble after the answer
+scale_rewards: mean  # keeps learning the problems that it seldom solves
+num_generations: 32  # most are identical, and are computed once
+per_device_train_batch_size: 512
+max_completion_length: 6
+learning_rate: 3.0e-4
+max_steps: 130
+logging_steps: 10
