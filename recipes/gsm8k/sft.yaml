@@ -1,6 +1,6 @@
 # accelerate launch recipes/sft.py --config recipes/gsm8k/sft.yaml [--dataset_name train.jsonl] [--load_in_4bit]
 # A short run that suits a CPU. The loss falls; docs/results.md has the figures.
-model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+model_name_or_path: HuggingFaceTB/SmolLM2-360M-Instruct
 task: gsm8k
 output_dir: output/gsm8k-sft
 use_peft: true

@@ -5,10 +5,9 @@ task: stories
 task_options: {max_words: 130}
 output_dir: output/stories-grpo
 activation_checkpointing: false
-learning_rate: 2.0e-4
-per_device_train_batch_size: 8
-gradient_accumulation_steps: 2
+learning_rate: 3.0e-4
+per_device_train_batch_size: 32
 num_generations: 4
-temperature: 0.5  # near the greedy text that is measured, so that its loops are seen and penalised
-max_steps: 12
-logging_steps: 1
+temperature: 0.7  # near the greedy text that is measured, so that its loops are seen and penalised
+max_steps: 60
+logging_steps: 5
