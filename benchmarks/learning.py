@@ -8,6 +8,7 @@ Finished stages in `--work` are not repeated.
 
 import argparse
 import json
+import shutil
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -27,7 +28,7 @@ RECIPE = "arithmetic/grader"
 EVALUATIONS = {"base": "1-eval", "start": "3-eval", "end": "5-eval"}
 # TRL's advantages and group size, on a pool small enough for prompts to come up again.
 PLAIN = {
-    "config": "arithmetic/grpo",
+    "config": "grpo.yaml",
     "scale_rewards": "group",
     "num_generations": 8,
     "per_device_train_batch_size": 128,
@@ -44,8 +45,8 @@ def fourth_stages() -> dict[str, dict[str, Any]]:
     return {
         "grpo": grpo,
         "dpo_rounds": rounds,
-        "sft_rounds": {"rounds": own_samples | {"repeat": 8, "patience": 8, "sft": {"config": "arithmetic/sft"}}},
-        "gold_sft": {"sft": {"config": "arithmetic/sft", "max_steps": 1500}},
+        "sft_rounds": {"rounds": own_samples | {"repeat": 6, "patience": 6, "sft": {"config": "sft.yaml"}}},
+        "gold_sft": {"sft": {"config": "sft.yaml", "max_steps": 1200}},
         "plain_grpo": {"grpo": PLAIN},
         "dynamic_sampling": {"grpo": PLAIN | {"dynamic_sampling": True, "max_steps": 70}},
     }
@@ -54,7 +55,7 @@ def fourth_stages() -> dict[str, dict[str, Any]]:
 def measure(stage: dict[str, Any], folder: Path, seed: int) -> tuple[dict[str, Any], dict[str, Evaluation]]:
     recipe = read_recipe(find_recipe(RECIPE))
     recipe["stages"][3] = stage
-    folder.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copytree(find_recipe(RECIPE).parent, folder.parent, dirs_exist_ok=True)  # the files that `config` names
     (file := folder.with_suffix(".yaml")).write_text(yaml.safe_dump(recipe))
     result = run_pipeline(read_pipeline(str(file), {"output_dir": str(folder), "seed": seed}))
     seconds = sum(step["facts"].get("seconds", 0) for step in result["stages"] if step["name"].startswith("4-"))

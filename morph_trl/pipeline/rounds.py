@@ -41,10 +41,10 @@ class Round:
         return self._split(task)[0]
 
     def mining_rows(self, task: Task, limit: int | None) -> list[Row]:
-        """The other prompts, from where the last round's `limit` ended."""
+        """`limit` of the other prompts, from where the last round's ended."""
         rows = self._split(task)[1]
         start = (self.number - 1) * (limit or 0) % len(rows)
-        return rows[start:] + rows[:start]
+        return (rows[start:] + rows[:start])[:limit]
 
     def _split(self, task: Task) -> tuple[list[Row], list[Row]]:
         rows = task.rows("train")

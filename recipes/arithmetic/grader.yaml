@@ -8,10 +8,10 @@ batch_size: 250
 activation_checkpointing: false
 stages:
   - eval
-  - sft: {config: arithmetic/sft, max_rows: 64, warmup_steps: 0}
+  - sft: {config: sft.yaml, max_rows: 64, warmup_steps: 0}
   - eval
   - grpo:
-      config: arithmetic/grpo
+      config: grpo.yaml
       max_steps: 240
       logging_steps: 20
       eval_fraction: 0.05

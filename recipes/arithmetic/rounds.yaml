@@ -8,7 +8,7 @@ batch_size: 250
 activation_checkpointing: false
 stages:
   - eval
-  - sft: {config: arithmetic/sft, max_rows: 64, warmup_steps: 0}
+  - sft: {config: sft.yaml, max_rows: 64, warmup_steps: 0}
   - eval
   - rounds:
       repeat: 4

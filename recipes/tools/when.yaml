@@ -7,16 +7,18 @@ task: multiplication
 task_options: {easy_share: 0.5, call_share: 0.5, test_size: 100}
 activation_checkpointing: false
 stages:
-  - sft: {config: sft.yaml, max_rows: 400}
+  - sft: {config: sft.yaml, max_rows: 800}
   - eval: {name: easy, task_options: {easy_share: 1}}
   - eval: {name: hard, task_options: {easy_share: 0}}
   - grpo:
       reward_funcs: [task, tool_call_penalty]
+      reward_weights: [1, 2]  # at half this price it always calls, before it has learned to answer directly
       tools: [calculator]
       max_tool_calling_iterations: 1
+      num_generations: 4
       per_device_train_batch_size: 64
-      learning_rate: 2.0e-4
-      max_steps: 30
+      learning_rate: 1.0e-4
+      max_steps: 40
       logging_steps: 5
   - eval: {name: easy, task_options: {easy_share: 1}}
   - eval: {name: hard, task_options: {easy_share: 0}}

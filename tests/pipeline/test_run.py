@@ -173,8 +173,10 @@ def small_inputs(name):
         part = {"digits": "multimodal_fusion", "motion": "video_module"}.get(task)
         options = part and {part: {"encoder": media.save_encoder(Path("encoder")), "size": 16}}
         return sizes + (["--components", json.dumps(options)] if part else [])
+    elif task in ("arithmetic", "constraints"):
+        return ["--task_options", "{train_size: 80, test_size: 4}"]
     else:
-        return [] if task == "arithmetic" else None
+        return None
     Path("questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return ["--dataset_name", "questions.jsonl", "--components", json.dumps(options)]
 
@@ -208,8 +210,11 @@ def test_every_bundled_recipe_runs_two_steps(name, tiny_dir, monkeypatch):
         states = ["out/trainer_state.json"]
     else:
         kinds = [stage if isinstance(stage, str) else next(iter(stage)) for stage in stages]
+        if "rounds" in kinds:  # a random model's validation reward does not rise, so there is one round
+            kinds += ["mine", "dpo"]
         flags += ["--limit", "4", "--max_new_tokens", "4", *["--max_completion_length", "4"] * ("grpo" in kinds)]
         flags += ["--data", "questions.jsonl"] if own is None else own
+        flags += ["--num_generations", "2"] * (name == "tools/when")
         if "mine" in kinds:  # a random model solves nothing, so grade it by luck while it is mined
             miner = running.Miner
 

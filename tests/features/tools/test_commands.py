@@ -2,6 +2,7 @@
 
 import io
 import json
+from collections import Counter
 
 import pytest
 from datasets import Dataset
@@ -27,6 +28,7 @@ from morph_trl.features.tools.toolbox import Toolbox
 from morph_trl.features.tools.trained import trained_tools
 from morph_trl.models.loading import load_tokenizer
 from morph_trl.pipeline.inputs import gather_inputs
+from morph_trl.rewards import tool_call_penalty
 from morph_trl.stage.parsing import parse_stage
 from morph_trl.utils.errors import MorphError
 from tests.data.spans import assistant, prepared, published, user
@@ -180,6 +182,28 @@ def test_multiplication():
     assert [row["completion"][1]["content"] for row in rows] == list(plain["answer"])
     metrics = task.metrics([rows[0]["answer"], "1"], **rows[:2])
     assert metrics == {"accuracy": [1, 0], "accuracy_digits": [1, None], "accuracy_spelled": [None, 0]}
+
+
+def test_easy_products_and_direct_solutions_are_mixed_in_independently():
+    rows = get_task("multiplication", train_size=400, easy_share=0.25, call_share=0.5).rows("train")
+    kinds = Counter((row["expression"].split("*")[1] in ("1", "10"), len(row["completion"]) > 1) for row in rows)
+    assert kinds[True, True] + kinds[True, False] == 100 and not any(rows["spelled"])
+    assert 35 < kinds[True, True] < 65 and 125 < kinds[False, True] < 175
+    for options in ({"easy_share": 2}, {"call_share": "half"}, {"call_share": 0.5, "calculator": False}):
+        with pytest.raises(MorphError, match="_share`"):
+            get_task("multiplication", **options)
+
+
+def test_dynamic_sampling_keeps_tool_results_out_of_the_loss_and_calls_are_priced(folder, tmp_path):
+    settings = {"per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": 300, "top_k": 1}
+    rows = Dataset.from_list([{"prompt": [user("12*30+5?")], "tools": as_tools(ROWS[0]["tools"])}])
+    args = MorphGRPOConfig(str(tmp_path), dynamic_sampling=True, max_steps=1, save_strategy="no", **settings)
+    trainer = MorphGRPOTrainer(folder, tool_call_penalty, args, rows, tools=[calculator])
+    trainer.train()
+    batch, logs = trainer._buffered_inputs[0], trainer.state.log_history[0]
+    untrained = trainer.processing_class.decode(batch["completion_ids"][0][batch["tool_mask"][0] == 0])
+    assert untrained == "".join(f"\n<|im_start|>tool\n{n}<|im_end|>\n<|im_start|>assistant\n" for n in (360, 365))
+    assert (logs["reward"], logs["sampling/prompts"]) == (-0.5, 3)
 
 
 def test_grpo_runs_trls_loop_under_a_template_that_knows_no_tools(folder, tmp_path):

@@ -43,7 +43,8 @@ class Multiplication(QuestionTask):
     """Every second question spells out its numbers. With `calculator`, rows offer that tool and solutions call it.
 
     Args:
-        easy_share: The share of questions that multiply by 1 or 10, which needs no calculator.
+        easy_share: The share of questions that multiply by 1 or 10, which needs no calculator. With it, no number is
+            spelled out, so that only the second factor tells the two kinds apart.
         call_share: The share of solutions that call it, drawn regardless of the question. All do by default.
     """
 
@@ -76,12 +77,12 @@ class Multiplication(QuestionTask):
             raise MorphError(f"A split has at most {MAX_EASY:,} easy questions. Lower `easy_share`, or its size.")
         while len(seen) < size:
             a, b = rng.randrange(1000, 10_000), rng.randrange(1000, 10_000)
-            if easy := (len(seen) + 1) * easy_count // size > len(seen) * easy_count // size:  # evenly spread
+            if (len(seen) + 1) * easy_count // size > len(seen) * easy_count // size:  # evenly spread
                 b = rng.choice((1, 10))
             # Split by the sum, so that a pair's split depends on neither its order nor the seed.
             if ((a + b) % 7 == 0) == (split == "test") and frozenset((a, b)) not in seen:
                 seen.add(frozenset((a, b)))
-                spelled = len(seen) % 2 == 0 and not easy
+                spelled = len(seen) % 2 == 0 and self.easy_share is None
                 question = rng.choice(QUESTIONS).format(*map(spelled_out if spelled else str, (a, b)))
                 yield {"prompt": question, "answer": str(a * b), "expression": f"{a}*{b}", "spelled": spelled}
 
