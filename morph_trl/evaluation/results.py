@@ -143,7 +143,7 @@ def _check_corpora(before: Evaluation, after: Evaluation) -> None:
 
 
 def conclusion(differences: dict[str, JsonDict], before: str, after: str) -> str:
-    """One sentence on the headline metric of a comparison, naming the two models."""
+    """One sentence on the headline metric of a comparison, naming the two models. A contrary reward is named too."""
     before, after = (f"the model {x}" if x.startswith(("after ", "at the start")) else x for x in (before, after))
     if not differences:
         return f"{before} and {after} have no judged prompt in common."
@@ -151,6 +151,9 @@ def conclusion(differences: dict[str, JsonDict], before: str, after: str) -> str
     evidence = f"{name} is {entry['verdict']}; paired on {entry['prompts']:,} prompts"
     if entry["direction"] == "unclear":
         return f"No clear difference between {after} and {before}: {evidence}."
+    reward = differences.get("reward", entry)
+    if name != "loss" and reward["direction"] not in (entry["direction"], "unclear"):
+        return f"The measures disagree on {after} against {before}: the reward is {reward['verdict']}, but {evidence}."
     better = (entry["direction"] == "higher") != (name == "loss")
     return (
         f"{re.sub('^the model ', 'The model ', after)} is {'better' if better else 'worse'} than {before}: {evidence}."

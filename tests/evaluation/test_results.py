@@ -134,3 +134,13 @@ def test_save_and_load(tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     evaluation.save(tmp_path / "second.json")
     assert not (tmp_path / "second.json").exists()
+
+
+def test_a_reward_that_contradicts_the_headline_is_named():
+    def both(hits, reward):
+        evaluation = graded([hits] * 20, "hit_rate")
+        return Evaluation([row | {"metrics": row["metrics"] | {"reward": reward}} for row in evaluation.rows])
+
+    said = conclusion(compare(both(1, 0), both(0, 1)), "A", "B")
+    assert said.startswith("The measures disagree on B against A: the reward is higher") and "hit_rate is lower" in said
+    assert conclusion(compare(both(1, 1), both(0, 0)), "A", "B").startswith("B is worse than A")
