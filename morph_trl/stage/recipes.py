@@ -68,6 +68,7 @@ def copy_bundled(names: list[str], folder: Path) -> list[Path]:
 def _included(recipe: Path) -> list[Path]:
     stages = read_recipe(recipe).get("stages", ()) if recipe.suffix == ".yaml" else ()
     settings = [own or {} for stage in stages if isinstance(stage, dict) for own in stage.values()]
+    settings += [inner for own in settings for inner in own.values() if isinstance(inner, dict)]  # those of `rounds`
     return [file for own in settings if "config" in own and (file := recipe.parent / own["config"]).is_file()]
 
 

@@ -11,5 +11,5 @@ gradient_accumulation_steps: 2
 max_tokens_per_pass: 640  # keeps it under 6 GB
 max_completion_length: 192
 temperature: 0.7
-max_steps: 10
+max_steps: 8
 logging_steps: 1

@@ -1,5 +1,5 @@
 # morph-trl run stories [--data stories.jsonl]
-# Half an hour on two cores. The hit rate rises from 33% after SFT to 54%, at one mention a keyword: see docs/results.md.
+# SFT teaches stories, DPO teaches ending them, and GRPO teaches using the keywords: see docs/results.md.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 task: stories
 task_options: {max_words: 130}

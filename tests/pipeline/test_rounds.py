@@ -12,7 +12,8 @@ from tests.evaluation.toy import TASK, graded, save_speaker
 from tests.pipeline.test_run import redone, run
 
 MINE = {"limit": 4, "samples": 8, "keep_unfinished": True}
-DPO = {"max_steps": 16, "learning_rate": 0.005, "loss_type": ["sigmoid", "sft"]}
+# The speaker never stops, so the stop token's loss lowers both letters. Adam would lower them equally.
+DPO = {"max_steps": 16, "learning_rate": 0.05, "optim": "sgd", "loss_type": ["sigmoid", "sft"]}
 
 
 @pytest.fixture(autouse=True)
