@@ -1,7 +1,6 @@
 """An evaluation's rows and metrics, and the paired comparison of two evaluations."""
 
 import json
-import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -155,9 +154,8 @@ def conclusion(differences: dict[str, JsonDict], before: str, after: str) -> str
     if name != "loss" and reward["direction"] not in (entry["direction"], "unclear"):
         return f"The measures disagree on {after} against {before}: the reward is {reward['verdict']}, but {evidence}."
     better = (entry["direction"] == "higher") != (name == "loss")
-    return (
-        f"{re.sub('^the model ', 'The model ', after)} is {'better' if better else 'worse'} than {before}: {evidence}."
-    )
+    subject = after[0].upper() + after[1:] if after.startswith(("the model ", "validation ")) else after
+    return f"{subject} is {'better' if better else 'worse'} than {before}: {evidence}."
 
 
 def ablation_rows(report: JsonDict) -> list[tuple[str, JsonDict]]:

@@ -91,6 +91,8 @@ def _curves(stage: StageRecord) -> list[tuple[str, str]]:
     curves = []
     for key in dict.fromkeys([*first, *CURVES[:-2], *extra, *CURVES[-2:]]):
         training, held_out = series(stage.history, key), series(stage.history, f"eval_{key}")
+        if key == "frac_reward_zero_std":  # held-out groups are often of one sample, and so all flat
+            held_out = []
         if not training and not held_out:
             continue
         axes = new_axes(_TITLES.get(key, key))

@@ -1,6 +1,7 @@
 """The report's sections on evaluations and reward hacking. A run with no evaluation and no reward has none."""
 
 import json
+from textwrap import fill
 
 from morph_trl.evaluation.results import Evaluation, ablation_rows, compare, conclusion
 from morph_trl.pipeline.hacking import Named, flags_in_evaluations, flags_in_history, measured_symptoms, with_baselines
@@ -8,6 +9,7 @@ from morph_trl.pipeline.plots import BLUE, History, new_axes, svg_uri
 from morph_trl.utils.logging import with_interval
 from morph_trl.utils.types import JsonDict
 
+_LABEL_WIDTH = 16  # characters that fit under a point of the chart
 SAMPLES = 6
 
 
@@ -68,6 +70,6 @@ def _headline_chart(group: list[Named]) -> str | None:
         if entry["low"] is not None:
             axes.vlines(place, entry["low"], entry["high"], color=BLUE)
     axes.plot([entry["value"] for _, entry in points], "o:", color=BLUE)
-    axes.set_xticks(range(len(points)), [name for name, _ in points], parse_math=False)
+    axes.set_xticks(range(len(points)), [fill(name, _LABEL_WIDTH) for name, _ in points], parse_math=False)
     axes.margins(x=0.15)
     return svg_uri(axes)

@@ -27,7 +27,7 @@ from morph_trl.fastpath.groups import ROW, Batch, Regrouping, idle_rows
 from morph_trl.fastpath.head import Head
 from morph_trl.fastpath.sampler import Sampler, unmatched_options
 from morph_trl.fastpath.sampling import Sampling, contiguous_head_input, finite_logits
-from morph_trl.rewards.monitor import RewardMonitor, total_rewards
+from morph_trl.rewards.monitor import RewardMonitor, flat_groups, total_rewards
 from morph_trl.rewards.signal import CHECKED_PROMPTS, Signal
 from morph_trl.trainers.advantages import mean_scaled_advantages
 from morph_trl.trainers.base import MorphTrainer
@@ -214,6 +214,10 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
         generation = super()._generate_and_score_completions(self._inputs)
         if self._sampled:
             self._sampled.log(self)
+        elif self.model.training and self.scale_rewards != "batch":
+            # TRL tests the standard deviation, which rounding keeps above zero for equal rewards such as 0.7.
+            flat = flat_groups(self._batch_rewards, self.reward_weights, self.num_generations)
+            self._metrics["train"]["frac_reward_zero_std"][-1] = flat.float().mean().item()
         if self._scales_by_mean:
             generation["advantages"] = self._mean_scaled_advantages()
         self._inputs, self._sampled = [], None

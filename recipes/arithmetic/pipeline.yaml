@@ -7,7 +7,7 @@ batch_size: 250
 activation_checkpointing: false
 stages:
   - eval
-  - sft: {config: sft.yaml, max_rows: 128, num_train_epochs: 2}
+  - sft: {config: sft.yaml, max_rows: 128, num_train_epochs: 2, logging_steps: 2}
   - eval
   - rounds:
       repeat: 1

@@ -1,4 +1,4 @@
-"""`scale_rewards="mean"`."""
+"""`scale_rewards="mean"`, and the logged share of flat groups."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from morph_trl import MorphGRPOConfig
 from morph_trl.trainers.advantages import mean_scaled_advantages
 from morph_trl.utils.errors import MorphError
-from tests.trainers.sides import build
+from tests.trainers.sides import build, train
 
 NAN = float("nan")
 
@@ -46,3 +46,9 @@ def test_the_trainer_learns_from_them_and_logs_them(tmp_path, dynamic):
 def test_it_needs_the_rewards_summed_first(tmp_path):
     with pytest.raises(MorphError, match="sum_then_normalize"):
         MorphGRPOConfig(str(tmp_path), scale_rewards="mean", multi_objective_aggregation="normalize_then_sum")
+
+
+def test_equal_rewards_that_round_badly_are_logged_as_flat(tmp_path):
+    options = {"num_generations": 8, "per_device_train_batch_size": 8, "max_steps": 1}
+    run = train("grpo", True, tmp_path, extra={"reward_funcs": lambda completions, **_: [0.7] * 8}, **options)
+    assert run.logs[0]["frac_reward_zero_std"] == 1
