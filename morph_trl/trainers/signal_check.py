@@ -46,8 +46,8 @@ def _rewards(trainer: "MorphGRPOTrainer", rows: list[JsonDict], samples: int) ->
     """The total reward of each row's samples, and the share that was cut off."""
     args, totals = trainer.args, []
     metrics: dict[str, list[float]] = defaultdict(list)
-    # Our sampler fits its batch to the memory. Any other gets no more rows at once than it will in training.
-    size = len(rows) if trainer._uses_sampler else max(1, args.generation_batch_size // samples // args.world_size)
+    # No more rows at once than in training, so that the check needs no more memory.
+    size = max(1, args.generation_batch_size // samples // args.world_size)
     size = min(len(rows), size * args.world_size)
     with _replaced(trainer, num_generations_eval=samples, _metrics={"eval": metrics}, _logs=deepcopy(trainer._logs)):
         for start in range(0, len(rows), size):

@@ -8,7 +8,7 @@ dynamic_sampling: true
 learning_rate: 1.0e-4
 per_device_train_batch_size: 8
 gradient_accumulation_steps: 2
-max_tokens_per_pass: 640  # keeps it under 6 GB
+max_tokens_per_pass: 640  # saves memory
 max_completion_length: 192
 temperature: 0.7
 max_steps: 8
