@@ -96,7 +96,7 @@ def test_warnings_about_the_data_close_a_run_and_a_pipeline(sft, model, monkeypa
     Path("p.yaml").write_text(f"model_name_or_path: {model}\nstages: [sft: {{dataset_name: rows.jsonl, max_steps: 1}}]")
     for _ in ("trained", "skipped"):
         run("run p.yaml")
-        assert capsys.readouterr().out.splitlines()[-1] == "warning: 1-sft: `label` is unused."
+        assert capsys.readouterr().out.splitlines()[-1] == "warning: SFT: `label` is unused."
 
 
 def rates(folder):

@@ -109,7 +109,7 @@ def skips_a_position(step, *args, construct=Step.__init__):
     [
         (Step, "__init__", skips_a_position, "below the model's top 1"),
         (Step, "__init__", raising, "no kernel image"),
-        (Sampling, "draw", lambda _, logits: logits.argmax(-1), "ignores the temperature"),
+        (Sampling, "draw", lambda _, logits, rows: logits[rows].argmax(-1), "ignores the temperature"),
     ],
 )
 def test_a_broken_sampler_fails_and_the_advice_cures_it(owner, name, fault, finding, doctor, monkeypatch):

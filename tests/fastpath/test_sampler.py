@@ -52,7 +52,9 @@ def test_a_prefix_is_computed_once_and_ended_rows_leave():
     completions = generate(model, PROMPTS, Sampling(14, STOPS), drafts=False)
     assert len({len(completion) for completion in completions}) > 2
     assert sizes[0] == len({tuple(prompt[: end + 1]) for prompt in PROMPTS for end in range(len(prompt))})
-    assert sum(sizes[1:]) == sum(len(completion) - 1 for completion in completions)
+    # The repeated prompt is decoded once, from the step where that spares a fifth of the rows.
+    running = [[tuple(p) for p, c in zip(PROMPTS, completions, strict=True) if len(c) > step] for step in range(1, 14)]
+    assert sizes[1:] == [len(set(r)) if len(set(r)) <= 0.8 * len(r) else len(r) for r in running if r]
     assert model.training
 
 

@@ -121,7 +121,9 @@ def mining_resumed():
     """Stopped by an error in the fourth batch, and with the third torn in the writing."""
     Noted.broken = 6
     try:
-        stopped = mining("resumed.jsonl", "--limit 9")
+        with pytest.MonkeyPatch.context() as patch:  # the check ends with the first batch, before the broken row
+            patch.setattr("morph_trl.evaluation.mining.CHECKED_PROMPTS", 2)
+            stopped = mining("resumed.jsonl", "--limit 9")
     finally:
         Noted.broken = None
     if RANKS > 1:

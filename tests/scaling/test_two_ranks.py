@@ -139,10 +139,17 @@ def test_ranks_do_not_draw_the_same_random_numbers(sides):
     assert [row["completion"] for row in rows[:8]] != [row["completion"] for row in rows[8:16]]
 
 
-@pytest.mark.parametrize("name, shares", [("mine", [[0, 1, 4, 5, 8], [2, 3, 6, 7]]), ("mine_one_row", [[0], []])])
-def test_mine_divides_its_rows_and_writes_the_bytes_of_one_process(sides, name, shares):
+@pytest.mark.parametrize(
+    "name, shares, greedy",
+    [
+        ("mine", [[0, 1, 4, 5, 8], [2, 3, 6, 7]], [[0, 2, 4, 6, 8], [1, 3, 5, 7]]),
+        ("mine_one_row", [[0], []], [[0], []]),
+    ],
+)
+def test_mine_divides_its_rows_and_writes_the_bytes_of_one_process(sides, name, shares, greedy):
+    """`greedy` are the shares of the check's greedy answers. Its samples are the run's own."""
     first, second, alone = sides(name)
-    assert [first["graded"], second["graded"]] == shares
+    assert [first["graded"], second["graded"]] == [shares[rank] + greedy[rank] for rank in (0, 1)]
     assert first["files"] == alone["files"] and json.loads(alone["out"])["written"] > 0
     assert (first["out"], second["out"]) == (alone["out"], "")
 

@@ -126,9 +126,9 @@ def assert_generation_equals_the_full_pass(model, names):
     drawn = []
 
     class Scripted(Sampling):
-        def draw(self, logits):
-            drawn.append(logits)
-            return logits.argmax(-1)
+        def draw(self, logits, rows):
+            drawn.append(logits[rows])
+            return logits[rows].argmax(-1)
 
     stop = completions[2][1]  # one row ends early, so that the others move in the cache
     skills = SKILLS if "skill_module" in names else None

@@ -116,9 +116,9 @@ class TestTheContract:
         drawn = []
 
         class Watched(Sampling):
-            def draw(self, logits):
-                drawn.append(logits)
-                return logits.argmax(-1)
+            def draw(self, logits, rows):
+                drawn.append(logits[rows])
+                return logits[rows].argmax(-1)
 
         assert generate(model, prompts, Watched(4, [])) == completions
         assert torch.cdist(output.logits[-1], drawn[-1], p=torch.inf).amin(1).max() < 1e-4
