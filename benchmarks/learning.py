@@ -39,7 +39,7 @@ PLAIN = {
 
 
 def fourth_stages() -> dict[str, dict[str, Any]]:
-    """The SFT baselines are sized to take at least as long as GRPO."""
+    """The SFT baselines' sizes are estimates of GRPO's time: compare the minutes that the table gives."""
     grpo, rounds = (read_recipe(find_recipe(name))["stages"][3] for name in (RECIPE, "arithmetic/rounds"))
     own_samples = {key: value for key, value in rounds["rounds"].items() if key != "dpo"}
     return {

@@ -1,5 +1,5 @@
 # accelerate launch recipes/grpo.py [--model_name_or_path output/arithmetic-sft]
-# Rewards the right answer. The reward is the accuracy of samples, so it lies below that of greedy answers.
+# Rewards the right answer. The reward is that of samples, less the penalty, so it lies below greedy accuracy.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 task: arithmetic
 output_dir: output/arithmetic-grpo

@@ -12,7 +12,7 @@ stages:
   - eval: {name: hard, task_options: {easy_share: 0}}
   - grpo:
       reward_funcs: [task, tool_call_penalty]
-      reward_weights: [1, 2]  # at half this price it always calls, before it has learned to answer directly
+      reward_weights: [1, 2]  # a call costs 0.5, so that a direct answer is worth trying
       tools: [calculator]
       max_tool_calling_iterations: 1
       num_generations: 4
