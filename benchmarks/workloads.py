@@ -19,6 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Traine
 
 GROUP = 8
 _LEAST_GRPO_STEPS = 3  # a step has only two prompts, and their completions may be far shorter than the next ones
+GPU_WARM_UP_STEPS = 2  # off the clock: they load and compile kernels, which takes longer than twenty steps do
 RANDOM = "random:"
 
 
@@ -32,9 +33,20 @@ class Work:
     new_tokens: int = 0
     seconds: float = 60  # training ends sooner, after the step that passes this
     in_every_precision: bool = True  # or only in the machine's fastest
+    warm_up: int = 0  # how many of the steps are not timed
+
+    def on_gpu(self) -> "Work":
+        steps = 4 if self.method == "grpo" else self.steps
+        return (
+            self
+            if self.method == "generate"
+            else replace(self, steps=steps + GPU_WARM_UP_STEPS, warm_up=GPU_WARM_UP_STEPS)
+        )
 
     def shortened(self) -> "Work":
         """A part of the work, for the search and the quick mode."""
+        if self.warm_up:
+            return replace(self, steps=self.warm_up + (1 if self.method == "grpo" else 6))
         batch = self.batch // 2 if self.method == "grpo" else self.batch
         return replace(self, steps=1, batch=batch, new_tokens=self.new_tokens // 4)
 
@@ -100,7 +112,7 @@ class Clock(TrainerCallback):
     """Times the steps, ends training when `work` has had its time, and calls `probe` between them, off the clock."""
 
     def __init__(self, work: Work, probe: Callable[[], dict[str, float]]) -> None:
-        self.limit, self.probe = work.seconds, probe
+        self.limit, self.warm_up, self.probe = work.seconds, work.warm_up, probe
         self.least_steps = _LEAST_GRPO_STEPS if work.method == "grpo" else 1
         self.seconds = self.began = self._resumed = 0.0
         self.probes: list[dict[str, float]] = []
@@ -113,7 +125,7 @@ class Clock(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if args.device.type != "cpu":
             torch.get_device_module(args.device).synchronize()
-        self.seconds += time.perf_counter() - self._resumed
+        self.seconds += time.perf_counter() - self._resumed if state.global_step > self.warm_up else 0
         self.probes.append(self.probe())
         control.should_training_stop |= self.seconds >= self.limit and state.global_step >= self.least_steps
         self._resumed = time.perf_counter()
@@ -168,13 +180,14 @@ def train(
             args.gradient_accumulation_steps = math.ceil(len(trainer.train_dataset) / size / work.steps)
         trainer.train()
     *steps, _ = trainer.state.log_history
-    tokens, done = steps[-1]["num_tokens"], trainer.state.global_step / trainer.state.max_steps
+    tokens = steps[-1]["num_tokens"] - (steps[work.warm_up - 1]["num_tokens"] if work.warm_up else 0)
+    done = (trainer.state.global_step - work.warm_up) / trainer.state.max_steps
     if setting.get("packing"):  # TRL then counts padding among its tokens
         tokens = min(tokens, done * sum(map(len, trainer.train_dataset["input_ids"])))
     return {
         "seconds": clock.seconds + done * sum(reference),
         "startup": clock.began - start - sum(reference),
-        "steps": len(steps),
+        "steps": len(steps) - work.warm_up,
         "tokens": tokens,
         "loss": steps[0]["loss"],
         **{name: mean(probe[name] for probe in clock.probes) for name in clock.probes[0]},

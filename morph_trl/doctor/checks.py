@@ -73,7 +73,7 @@ def machine_checks(folder: Path, device: torch.device) -> list[Check]:
         advice = "Set MORPH_TRL_EXACT_DECODING=1."
         checks.append(Check("packed weights", partial(sampling.packed_weights, dense), advice))
     if graphs.can_capture(device):
-        advice = f"Leave {graphs.SWITCH} unset."
+        advice = f"Set {graphs.SWITCH}=0."
         checks.append(Check("cuda graphs", partial(sampling.cuda_graphs, dense, usual), advice))
     step = partial(training.step, dense, "sft", usual)
     return [

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from morph_trl.doctor.sandbox import QUESTIONS, CheckFailed, CheckSkipped, Precision, Sandbox
 from morph_trl.fastpath.agreement import TOLERANCES
-from morph_trl.fastpath.graphs import SWITCH, StepGraph
+from morph_trl.fastpath.graphs import StepGraph
 from morph_trl.fastpath.packing import Weights
 from morph_trl.fastpath.sampler import Sampler, generate
 from morph_trl.fastpath.sampling import Sampling
@@ -14,7 +14,7 @@ from morph_trl.models.loading import load_model
 
 NO_SAMPLER = "Switch off the sampler: MORPH_TRL_FAST_PATH=0, or in GRPO `--fast_path false`."
 _STEPS, _TOP_K = 16, 3
-_GRAPH_STEPS = 80  # enough for the KV cache to grow once
+_GRAPH_STEPS = 300  # enough for the KV cache to grow once
 _PACKED_SLACK: dict[Weights, float] = {"16bit": 0.01, "8bit": 0.1}  # in logits
 
 
@@ -74,7 +74,7 @@ def cuda_graphs(sandbox: Sandbox, precision: Precision) -> str:
             raise CheckFailed(f"a replayed step chose a token {gap:.2g} logits below the model's best")
     if not graph.replays:
         raise CheckSkipped("the sampler is off")
-    return f"{graph.replays} replayed steps choose the model's best tokens. Set {SWITCH}=1 to decode with them"
+    return f"{graph.replays} replayed steps choose the model's best tokens"
 
 
 def _greedy(model: PeftModel, prompt: list[int], stops: list[int], steps: int) -> list[int]:

@@ -2,22 +2,26 @@
 
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
+from inspect import signature
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import embedding, pad, scaled_dot_product_attention
 
 from morph_trl.fastpath.plan import Plan, TokenRow, plan_passes
 from morph_trl.models.layouts import attend_some
 from morph_trl.utils.logging import logger
+from morph_trl.utils.types import Kwargs
 
 # Short neighbours share one masked call, up to this many queries: a call costs more than their masked-out scores.
 _MERGED_QUERIES = 96
 # From this length a causal kernel, which skips the upper triangle and needs no mask, beats a masked one.
 _LONG = 512
+# The kernel always takes grouped heads, but later versions of torch refuse them without this argument.
+_GQA: Kwargs = {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
 
 
 @dataclass
@@ -149,10 +153,12 @@ class TreeLayout:
     def _variable_length(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         """One flash-attention call for all rows. Its causal mask lines the last query up with the last key."""
         keys, bounds = self._row_keys
-        key, value = (x[keys].repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+        if len(keys) != len(key):  # as an embedding, whose backward pass sums a shared token's gradients in fp32
+            both = embedding(keys, torch.cat([key, value], 1).flatten(1))
+            key, value = both.view(len(keys), 2, *key.shape[1:]).unbind(1)
         longest = max(own for _, own in self.rows), max(len(path) for path, _ in self.rows)
         reach = (-1 if window is None else window - 1, 0)
-        out = varlen_attn(query, key, value, bounds[0], bounds[1], *longest, scale=scale, window_size=reach)
+        out = varlen_attn(query, key, value, bounds[0], bounds[1], *longest, scale=scale, window_size=reach, **_GQA)
         assert isinstance(out, Tensor)
         return out
 
@@ -182,8 +188,8 @@ def varlen_works(device: torch.device, dtype: torch.dtype, head_size: int) -> bo
     """Whether flash attention runs on this card, build and precision, and agrees with the blockwise result."""
     rows = [TokenRow(np.array([1, 2, 3, 4, 5, 6])), TokenRow(np.array([1, 2, 3, 7, 8]))]
     layout = TreeLayout(plan_passes(rows, budget=8)[0], device)
-    noise = torch.randn(3, 8, 2, head_size, generator=torch.Generator().manual_seed(0))
-    query, key, value = noise.to(device, dtype)
+    noise = torch.randn(8, 8, head_size, generator=torch.Generator().manual_seed(0))
+    query, key, value = noise.to(device, dtype).split([4, 2, 2], 1)
     scale = head_size**-0.5
     try:
         for window in (None, 3):

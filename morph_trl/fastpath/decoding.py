@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -12,9 +11,10 @@ from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
 from morph_trl.fastpath import drafts
+from morph_trl.fastpath.direct import Backbone
 from morph_trl.fastpath.duplicates import DistinctRows, Duplicates
 from morph_trl.fastpath.graphs import StepGraph
-from morph_trl.fastpath.kv_cache import Context, KeyValueCache, Prefill
+from morph_trl.fastpath.kv_cache import SPARE_COLUMNS, Context, KeyValueCache, Prefill
 from morph_trl.fastpath.plan import common_length
 from morph_trl.fastpath.requests import Request
 from morph_trl.fastpath.sampling import Sampling, non_finite_error
@@ -22,11 +22,10 @@ from morph_trl.fastpath.scoring import INFERENCE_BUDGET
 from morph_trl.fastpath.step import Step
 from morph_trl.models.common import head_logits
 from morph_trl.models.hooks import ForwardHooks
-from morph_trl.models.layouts import Layout
 
-# From ids and positions [rows, columns] to the last hidden states [tokens, hidden], of all or of some flat indices.
-Backbone: TypeAlias = Callable[[Tensor, Tensor, Layout, Tensor | None], Tensor]
 _REFILL_SHARE = 8  # prompts are let in once one slot in this many is free, so that they share a pass
+# A new shape of step costs a capture, and idle rows and columns cost a GPU little.
+_GRAPH_ROWS, _GRAPH_SPARE_COLUMNS = 32, 256
 
 
 def steps_per_read(device: torch.device) -> int:
@@ -58,7 +57,8 @@ class Batch:
     ) -> None:
         self.lm, self.hooks, self.backbone, self.sampling, self.device = lm, hooks, backbone, sampling, lm.device
         self.looks_up, self.graph, self.context = looks_up, graph, context
-        self.cache, self.stops = KeyValueCache(sampling.max_new_tokens, self.device), set(sampling.stop_ids)
+        spare = _GRAPH_SPARE_COLUMNS if graph else SPARE_COLUMNS
+        self.cache, self.stops = KeyValueCache(sampling.max_new_tokens, self.device, spare), set(sampling.stop_ids)
         self.rows: list[Request] = []
         self._inputs: list[int] = []  # each row's latest input, from which a feature builds its next one
         self._graph_of: tuple[int, ...] = ()
@@ -173,7 +173,7 @@ class Batch:
     def _static_step(self, graph: StepGraph, tokens: Tensor, lengths: Tensor) -> Tensor:
         """A step over all of the cache's columns, with idle rows up to a power of two, so that shapes seldom change."""
         store = self.cache.own
-        idle = min(1 << (len(tokens) - 1).bit_length(), store.slots) - len(tokens)
+        idle = min(max(1 << (len(tokens) - 1).bit_length(), _GRAPH_ROWS), store.slots) - len(tokens)
         if (shape := (len(tokens) + idle, store.version)) != self._graph_of:
             self._graph_of = shape
             graph.reset()

@@ -1,7 +1,8 @@
-"""The backbone of a Llama-like model on a CPU, run without calling its modules.
+"""The backbone of a Llama-like model, run without calling its modules.
 
 q, k and v are one product, and so are the gate and up projections. The last layer finishes only the tokens whose
 hidden states are wanted. At one token, Transformers' and PEFT's Python takes longer than the arithmetic does.
+The products come from `packing` for decoding on a CPU, from `projection` for training there, and from `gpu_layers`.
 """
 
 from collections.abc import Callable
@@ -24,11 +25,14 @@ from morph_trl.models.layouts import Layout
 # What a product does to its input first: a norm, `swiglu`, or nothing.
 Before: TypeAlias = LlamaRMSNorm | Literal["gate"] | None
 Project: TypeAlias = Callable[[Group, Before], Product]
+Norm: TypeAlias = Callable[[LlamaRMSNorm], Product]
+# From ids and positions [rows, columns] to the last hidden states [tokens, hidden], of all or of some flat indices.
+Backbone: TypeAlias = Callable[[Tensor, Tensor, Layout, Tensor | None], Tensor]
 
 
-def direct_groups(lm: PreTrainedModel) -> list[Group] | None:
+def direct_groups(lm: PreTrainedModel, supports: Callable[[nn.Module], object] = linear_parts) -> list[Group] | None:
     """The four groups of projections of each layer, or None if the model's own modules have to run."""
-    if lm.device.type != "cpu" or not architecture(lm.config).llama_layers:
+    if not architecture(lm.config).llama_layers:
         return None
     backbone = lm.base_model
     if not type(lm).__module__.startswith("transformers."):
@@ -39,7 +43,7 @@ def direct_groups(lm: PreTrainedModel) -> list[Group] | None:
         return None
     groups = [group for layer in backbone.layers for group in _groups(layer)]
     activations = {type(layer.mlp.act_fn) for layer in backbone.layers}
-    if activations != {type(ACT2FN["silu"])} or not all(linear_parts(module) for group in groups for module in group):
+    if activations != {type(ACT2FN["silu"])} or not all(supports(module) for group in groups for module in group):
         return None
     skipped = [*backbone.layers.modules(), backbone, backbone.norm]
     return None if any(map(_is_altered, skipped)) else groups
@@ -64,15 +68,21 @@ def _is_altered(module: nn.Module) -> bool:
 
 
 class DirectBackbone:
-    """Build it only for a model that has `direct_groups`."""
+    """A `Backbone`. Build it only for a model that has `direct_groups`.
 
-    def __init__(self, lm: PreTrainedModel, project: Project) -> None:
-        self.backbone, self.norm = lm.base_model, _norm(lm.base_model.norm)
-        self.layers = [_Layer.of(layer, project) for layer in self.backbone.layers[: lm.config.num_hidden_layers]]
+    Args:
+        norm: By default the CPU's.
+        in_fp32: Whether the hidden states are in fp32, or in the dtype of the embeddings.
+    """
+
+    def __init__(self, lm: PreTrainedModel, project: Project, norm: Norm | None = None, in_fp32: bool = True) -> None:
+        self.backbone, self.in_fp32, norm = lm.base_model, in_fp32, norm or _norm
+        self.layers = [_Layer.of(layer, project, norm) for layer in self.backbone.layers[: lm.config.num_hidden_layers]]
+        self.norm = norm(self.backbone.norm)
 
     def __call__(self, input_ids: Tensor, positions: Tensor, layout: Layout, wanted: Tensor | None = None) -> Tensor:
-        """The last hidden states [tokens, hidden] in fp32, of all `input_ids` [rows, columns] or the flat `wanted`."""
-        x = self.backbone.embed_tokens(input_ids).flatten(0, 1).float()
+        x = self.backbone.embed_tokens(input_ids).flatten(0, 1)
+        x = x.float() if self.in_fp32 else x
         if (multiplier := getattr(self.backbone, "embedding_multiplier", 1)) != 1:
             x = x * multiplier
         cos, sin = (part.unsqueeze(2) for part in self.backbone.rotary_emb(x, positions))  # [rows, columns, 1, size]
@@ -98,7 +108,7 @@ class _Layer:
     checkpoint: Callable[[Product, Tensor], Tensor] | None
 
     @classmethod
-    def of(cls, layer: LlamaDecoderLayer, project: Project) -> "_Layer":
+    def of(cls, layer: LlamaDecoderLayer, project: Project, norm: Norm) -> "_Layer":
         attention, (qkv, output, gate_up, down) = layer.self_attn, _groups(layer)
         config = attention.config
         # Mistral reads its window from the config. Llama and Granite have none, whatever their config holds.
@@ -106,7 +116,7 @@ class _Layer:
         recomputes = layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()
         return cls(
             project(qkv, layer.input_layernorm),
-            (_norm(attention.q_norm), _norm(attention.k_norm)) if hasattr(attention, "q_norm") else None,
+            (norm(attention.q_norm), norm(attention.k_norm)) if hasattr(attention, "q_norm") else None,
             project(output, None),
             project(gate_up, layer.post_attention_layernorm),
             project(down, "gate"),
@@ -123,7 +133,7 @@ class _Layer:
         qkv = self.qkv(x).view(rows, columns, -1, size)
         qk, value = qkv.split_with_sizes((heads + key_heads, key_heads), 2)
         if self.head_norms:
-            parts = zip(self.head_norms, qk.float().split_with_sizes(self.heads, 2), strict=True)
+            parts = zip(self.head_norms, qk.to(cos.dtype).split_with_sizes(self.heads, 2), strict=True)
             qk = torch.cat([norm(part) for norm, part in parts], 2)
         if self.rotates:
             qk = (qk * cos).addcmul_(qk.roll(size // 2, 3), sin)

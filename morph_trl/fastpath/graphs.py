@@ -1,7 +1,9 @@
 """Replaying a decoding step as a CUDA graph, which launches its kernels without Python."""
 
 import os
+import warnings
 from collections.abc import Callable
+from functools import cache
 from typing import TypeAlias
 
 import torch
@@ -20,8 +22,7 @@ def can_capture(device: torch.device) -> bool:
 
 
 def wants_graphs(device: torch.device) -> bool:
-    """Graphs are off until the user, whom `morph-trl doctor` tells whether they work on this card, turns them on."""
-    return can_capture(device) and os.environ.get(SWITCH) == "1"
+    return can_capture(device) and os.environ.get(SWITCH) != "0"
 
 
 class StepGraph:
@@ -47,13 +48,14 @@ class StepGraph:
             self.replays += 1
             return self._replay(tokens, lengths)
         if not self.failure:
-            self.failure = self._capture(step, tokens, lengths)
-            if self.failure:
-                logger.warning(f"Decoding without CUDA graphs: {self.failure}. Unset {SWITCH}.")
-        return step(tokens, lengths)
+            expected = step(tokens, lengths)
+            self.failure = self._capture(step, tokens, lengths, expected)
+            if not self.failure:
+                return expected
+            logger.warning(f"Decoding without CUDA graphs: {self.failure}. Set {SWITCH}=0.")
+        return step(tokens, lengths)  # also overwrites what a failed capture has put into the KV cache
 
-    def _capture(self, step: StepFunction, tokens: Tensor, lengths: Tensor) -> str | None:
-        expected = step(tokens, lengths)
+    def _capture(self, step: StepFunction, tokens: Tensor, lengths: Tensor, expected: Tensor) -> str | None:
         try:
             # Recorded on other tokens, so that a graph which ignores its inputs fails the comparison.
             replay = record(step, (tokens == 0).to(tokens.dtype), lengths.clone())
@@ -68,22 +70,29 @@ class StepGraph:
         return None
 
 
+@cache  # cuBLAS keeps a workspace for every stream that it has run on
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
 def record(step: StepFunction, tokens: Tensor, lengths: Tensor) -> StepFunction:
     """Capture `step`. The graph reads `tokens` and `lengths`, and each replay overwrites the last one's output."""
-    graph, stream, mode = torch.cuda.CUDAGraph(), torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
+    graph, stream, mode = torch.cuda.CUDAGraph(), _side_stream(tokens.device), torch.cuda.get_sync_debug_mode()
     stream.wait_stream(torch.cuda.current_stream())
     # Autocast's cached casts would outlive the graph's memory pool.
     enabled, dtype = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
     with torch.cuda.stream(stream), torch.autocast("cuda", dtype, enabled, cache_enabled=False):
         torch.clear_autocast_cache()
         # A step that waits for the device cannot be captured. Find that out in the warm-up, where it is harmless.
-        torch.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
         try:
             step(tokens, lengths)
         finally:
             torch.cuda.set_sync_debug_mode(mode)
             stream.synchronize()
-        with torch.cuda.graph(graph, stream=stream):
+        # In the default mode, a CUDA call from NCCL's watchdog or a data loader's thread would end the capture.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             output = step(tokens, lengths)
 
     def replay(new_tokens: Tensor, new_lengths: Tensor) -> Tensor:

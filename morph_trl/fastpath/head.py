@@ -22,7 +22,7 @@ from morph_trl.models.new_tokens import expose_head_bias
 _FIELDS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 # A tile of logits, 4 MB, stays in the processor's cache between the passes over it.
 _TILE_TOKENS, _TILE_VOCABULARY = 1024, 1024
-_TRL_TILE_VOCABULARY = 8192
+_CHUNK_ON_CPU, _CHUNK_ON_GPU = 8192, 32768  # of the vocabulary, in TRL's head
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,9 @@ class Head:
         else:
             with torch.autocast(device, enabled=autocast):
                 hidden = hidden.float() if self.in_fp32 else hidden
+                chunk = _CHUNK_ON_CPU if device == "cpu" else _CHUNK_ON_GPU
                 values = ChunkedLogProbFunction.apply(
-                    hidden, weight, bias, targets, self.temperature, _TRL_TILE_VOCABULARY, softcap, scale, self.outputs
+                    hidden, weight, bias, targets, self.temperature, chunk, softcap, scale, self.outputs
                 )
         return {name: values[_FIELDS.index(name)] for name in self.outputs}
 

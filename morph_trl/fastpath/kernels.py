@@ -20,6 +20,8 @@ from morph_trl.models.architectures import KNOWN
 from morph_trl.models.common import AutogradContext
 
 Linear: TypeAlias = nn.Linear | Conv1D | LoraLinear
+# By name, since importing bitsandbytes takes seconds.
+_LINEAR_4_BIT, _LORA_4_BIT = "bitsandbytes.nn.modules.Linear4bit", "peft.tuners.lora.bnb.Linear4bit"
 _NORMS, _MLPS = (
     {name for known in KNOWN.values() for name in known.llama_like if name.endswith(kind)} for kind in ("Norm", "MLP")
 )
@@ -30,7 +32,7 @@ def use_lean_layers(lm: PreTrainedModel) -> None:
 
     Call it before each use: Transformers resets the norms whenever a pretrained model switches between train and eval.
     """
-    for module in lm.modules():
+    for module in lm.modules() if lm.device.type == "cpu" else ():
         forward: Callable[..., Tensor]
         if getattr(module.forward, "__func__", None) is not type(module).forward:
             continue  # already patched, by us or by another library
@@ -77,24 +79,37 @@ class LinearParts(NamedTuple):
 
 def linear_parts(module: nn.Module) -> LinearParts | None:
     """What an unquantized linear layer computes, with at most one plain LoRA. None for any other module."""
-    if type(module) is LoraLinear:
-        return _adapted_parts(module)
-    if type(module) not in (nn.Linear, Conv1D) or type(weight := module.weight) is not nn.Parameter:
+    base, lora = base_and_lora(module) or (None, None)
+    if type(base) not in (nn.Linear, Conv1D):
         return None
-    return LinearParts(weight.T if type(module) is Conv1D else weight, cast(Tensor | None, module.bias), None)
+    return LinearParts(base.weight.T if type(base) is Conv1D else base.weight, base.bias, lora)
 
 
-def _adapted_parts(layer: LoraLinear) -> LinearParts | None:
-    base, active = linear_parts(layer.base_layer), [name for name in layer.active_adapters if name in layer.lora_A]
-    if base is None or base.lora or layer.merged or len(active) > 1:
+def base_and_lora(module: nn.Module) -> tuple[Linear, Lora | None] | None:
+    """A plain or 4-bit linear layer, and its one plain LoRA if that is active. None for any other module."""
+    if type(module) is not LoraLinear and _full_name(module) != _LORA_4_BIT:
+        return (module, None) if _is_base(module) else None
+    layer = cast(LoraLinear, module)
+    base, active = layer.base_layer, [name for name in layer.active_adapters if name in layer.lora_A]
+    if not _is_base(base) or layer.merged or len(active) > 1:
         return None
     if layer.disable_adapters or not active:
-        return base
+        return base, None
     (name,) = active
-    if name in layer.lora_variant or layer.lora_B[name].bias is not None:
+    up, dropout = layer.lora_B[name], layer.lora_dropout[name]
+    if name in layer.lora_variant or up.bias is not None:
         return None
-    rate = getattr(layer.lora_dropout[name], "p", 0.0) if layer.lora_dropout[name].training else 0.0
-    return base._replace(lora=Lora(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name], rate))
+    rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
+    return base, Lora(layer.lora_A[name].weight, up.weight, layer.scaling[name], rate)
+
+
+def _is_base(module: nn.Module) -> bool:
+    plain = type(module) in (nn.Linear, Conv1D) and type(module.weight) is nn.Parameter
+    return plain or _full_name(module) == _LINEAR_4_BIT
+
+
+def _full_name(module: nn.Module) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"
 
 
 def _lean_lora(layer: LoraLinear, x: Tensor, up: Tensor | None = None) -> Tensor | None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from morph_trl.fastpath.attention import TreeLayout
 from morph_trl.fastpath.plan import TokenRow, common_length, plan_passes
 
-_SPARE_COLUMNS = 64
+SPARE_COLUMNS = 64
 Places: TypeAlias = list[tuple[int, np.ndarray]]  # slots, each with the flat indices of the tokens to store in it
 
 
@@ -69,8 +69,8 @@ class KeyValueCache:
         shared_slots: The slot of each stored prefix.
     """
 
-    def __init__(self, max_new_tokens: int, device: torch.device) -> None:
-        self.device, self.own, self.shared = device, Store(), Store()
+    def __init__(self, max_new_tokens: int, device: torch.device, spare_columns: int = SPARE_COLUMNS) -> None:
+        self.device, self.own, self.shared, self._spare = device, Store(), Store(), spare_columns
         self.lengths: list[int] = []
         self.prefixes: list[Prefix | None] = []
         self.shared_slots: dict[Prefix, int] = {}
@@ -96,7 +96,7 @@ class KeyValueCache:
         """Make room for as many more tokens in every row."""
         needed = max(self.lengths) + tokens
         if needed > self.own.columns or len(self.lengths) > self.own.slots:
-            self.own.resize(self._slots, min(needed + max(_SPARE_COLUMNS, needed // 4), self._max_columns))
+            self.own.resize(self._slots, min(needed + max(self._spare, needed // 4), self._max_columns))
 
     def keep(self, unfinished: list[bool]) -> list[int]:
         """Drop the finished rows, by moving the last rows into their slots. Returns each slot's old slot."""
@@ -106,8 +106,11 @@ class KeyValueCache:
         kept = list(range(count))
         for hole, mover in zip(holes, movers, strict=True):
             kept[hole] = mover
+        if movers:
+            targets, sources = torch.tensor([holes, movers], device=self.device)
+            columns = max(self.lengths[mover] for mover in movers)
             for store in self.own.layers.values():
-                store[:, hole, :, : self.lengths[mover]] = store[:, mover, :, : self.lengths[mover]]
+                store[:, targets, :, :columns] = store[:, sources, :, :columns]
         self.lengths, self.prefixes = [self.lengths[slot] for slot in kept], [self.prefixes[slot] for slot in kept]
         return kept
 

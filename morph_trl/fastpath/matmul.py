@@ -14,8 +14,9 @@ _BF16_ROWS = 64
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
-    """The dtype in which a linear layer with this CPU `weight` would multiply."""
-    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
+    """The dtype in which a linear layer with this `weight` would multiply."""
+    device = weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
 
 
 def padding(rows: int, dtype: torch.dtype) -> int:

@@ -1,4 +1,4 @@
-"""Several frozen linear layers and their LoRA as one differentiable product, for `direct.DirectBackbone`.
+"""Several frozen linear layers and their LoRA as one differentiable product, for direct layers on a CPU.
 
 The joined weight is built for each use and never stored. That takes a hundredth of the product's time.
 """
@@ -21,7 +21,9 @@ from morph_trl.models.common import AutogradContext
 
 def trainable_backbone(lm: PreTrainedModel) -> DirectBackbone | None:
     """`lm`'s backbone as it is now, or None unless it can run directly and nothing in its layers but LoRA trains."""
-    if not direct_groups(lm) or compute_dtype(next(lm.base_model.layers.parameters())) == torch.float16:
+    if lm.device.type != "cpu" or not direct_groups(lm):
+        return None
+    if compute_dtype(next(lm.base_model.layers.parameters())) == torch.float16:
         return None
     parameters = [*lm.base_model.layers.named_parameters(), *lm.base_model.norm.named_parameters()]
     if torch.is_grad_enabled() and any(weight.requires_grad and "lora_" not in name for name, weight in parameters):

@@ -5,7 +5,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, Protocol, get_args
@@ -20,8 +20,9 @@ from morph_trl.fastpath import graphs, packing
 from morph_trl.fastpath.allocator import keep_freed_memory
 from morph_trl.fastpath.backbone import unsupported_reason
 from morph_trl.fastpath.batching import RowLimit, TokenRows, in_static_batches, row_bytes
-from morph_trl.fastpath.decoding import Backbone, Batch
-from morph_trl.fastpath.direct import DirectBackbone, direct_groups, packed_projection
+from morph_trl.fastpath.decoding import Batch
+from morph_trl.fastpath.direct import Backbone, DirectBackbone, direct_groups, packed_projection
+from morph_trl.fastpath.gpu_layers import gpu_backbone
 from morph_trl.fastpath.kernels import use_lean_layers
 from morph_trl.fastpath.kv_cache import Context
 from morph_trl.fastpath.packing import Format, Group, PackedWeights, Weights
@@ -46,6 +47,7 @@ from morph_trl.utils.types import Kwargs, Model
 _PACK_FROM_STEPS = 12
 # Fewer weights than this stay in the processor's cache, and gain nothing from rounding.
 _ROUND_FROM_WEIGHTS = 2**23
+_GRAPH_FROM_TOKENS = 8  # a capture takes as long as several eager steps
 _BF16_FROM_ROWS = 16  # from here the arithmetic takes longer than reading the weights
 _OOM_ADVICE = ["generate fewer tokens, or shorten the prompts: one row does not fit", "load the weights in 4 bits"]
 # Settings of `generate` that `Sampling` carries, or that do not change the distribution.
@@ -229,41 +231,50 @@ class Sampler:
 
     def _batch(self, hooks: ForwardHooks, backbone: Backbone, sampling: Sampling, context: Context | None) -> Batch:
         # Routing to experts has shapes that depend on the data.
-        graph = self.graph if hooks.is_plain and not fused_experts(self.lm) else None
+        static = hooks.is_plain and not fused_experts(self.lm) and sampling.max_new_tokens >= _GRAPH_FROM_TOKENS
+        graph = self.graph if static and self.graph and not self.graph.failure else None
         return Batch(self.lm, hooks, backbone, sampling, self.drafts and hooks.is_plain and not graph, graph, context)
 
     @contextmanager
     def prepared(self, rows: int, steps: int) -> Iterator[Backbone]:
         """The model ready to decode about `rows` at once, for at most `steps`."""
-        lm, head, rows = self.lm, self.lm.get_output_embeddings(), self.usual_rows or rows
         if reason := unsupported_reason(self.model):
             _log_fallback(reason)
         else:
-            accept_layouts(lm)
+            accept_layouts(self.lm)
             keep_freed_memory()
+        direct = not reason and forward_hooks(self.lm).is_plain
         with oom_advice(_OOM_ADVICE), inference(self.model), mixed_dtype_autocast(self.model):
-            layers: list[Group] = [(module,) for module in packing.linear_layers(lm)]
-            weights = self._choose_weights(layers, rows, steps)
-            fused = direct_groups(lm) if weights and not reason and forward_hooks(lm).is_plain else None
-            inside = {module for group in fused or () for module in group}
-            alone = [group for group in layers if group[0] not in inside] if weights else []
-            products = self.packed.products([*alone, *(fused or ())], weights, rows) if weights else {}
-            if not reason:
-                use_lean_layers(lm)
             try:
-                with (
-                    packing.running({group: products[group] for group in alone}),
-                    torch.autocast("cpu", enabled=False) if fused else nullcontext(),
-                    torch.inference_mode() if fused else nullcontext(),
-                ):
-                    if not fused:
-                        yield partial(_run_modules, lm)
-                    else:  # it returns fp32, which only a packed head takes in any model
-                        direct = DirectBackbone(lm, partial(packed_projection, products))
-                        yield direct if (head,) in products else lambda *inputs: direct(*inputs).to(head.weight.dtype)
+                if direct and (backbone := gpu_backbone(self.lm)):
+                    yield backbone
+                else:
+                    with self._packed_backbone(self.usual_rows or rows, steps, not reason, direct) as backbone:
+                        yield backbone
             finally:
                 if self.graph:
                     self.graph.reset()
+
+    @contextmanager
+    def _packed_backbone(self, rows: int, steps: int, supported: bool, direct: bool) -> Iterator[Backbone]:
+        """The model's modules, or on a CPU its direct layers, with packed weights where those are faster."""
+        lm, head = self.lm, self.lm.get_output_embeddings()
+        layers: list[Group] = [(module,) for module in packing.linear_layers(lm)]
+        weights = self._choose_weights(layers, rows, steps)
+        fused = direct_groups(lm) if weights and direct and lm.device.type == "cpu" else None
+        inside = {module for group in fused or () for module in group}
+        alone = [group for group in layers if group[0] not in inside] if weights else []
+        products = self.packed.products([*alone, *(fused or ())], weights, rows) if weights else {}
+        if supported:
+            use_lean_layers(lm)
+        with packing.running({group: products[group] for group in alone}):
+            if not fused:
+                yield partial(_run_modules, lm)
+                return
+            with torch.autocast("cpu", enabled=False), torch.inference_mode():
+                run = DirectBackbone(lm, partial(packed_projection, products))
+                # It returns fp32, which only a packed head takes in any model.
+                yield run if (head,) in products else lambda *inputs: run(*inputs).to(head.weight.dtype)
 
     def cannot_round(self) -> str | None:
         """Why there can be no 16- or 8-bit weights, or None if there can."""

@@ -19,6 +19,7 @@ from morph_trl.fastpath.allocator import fits_the_heap, keep_freed_memory
 from morph_trl.fastpath.attention import TreeLayout
 from morph_trl.fastpath.backbone import unsupported_scoring_reason
 from morph_trl.fastpath.direct import DirectBackbone
+from morph_trl.fastpath.gpu_layers import gpu_backbone
 from morph_trl.fastpath.head import Head
 from morph_trl.fastpath.matmul import compute_dtype, padding
 from morph_trl.fastpath.mixers import mixer_kwargs
@@ -135,7 +136,8 @@ def score_batch(
     for idle in (True, False):
         training = torch.is_grad_enabled() and not idle
         part = [span for span in spans if (span.batch_row in idle_rows) == idle]
-        plans = plan_passes([span.row for span in part], budget if training else INFERENCE_BUDGET, is_recurrent(lm))
+        limit = budget if training else max(budget, INFERENCE_BUDGET) if device.type == "cuda" else INFERENCE_BUDGET
+        plans = plan_passes([span.row for span in part], limit, is_recurrent(lm))
         # Only the largest pass keeps its activations. It runs last, so that the backward pass frees them first.
         plans.sort(key=lambda plan: len(plan.tokens))
         if plans and device.type == "cpu":
@@ -213,7 +215,11 @@ def _forward(
     """The hidden states at `scored`, each layer's router logits at `routed`, and the hooks' arguments to this call."""
     device = inputs.device
     kwargs = hooks.pass_kwargs() | ({} if routed is None else {"output_router_logits": True})
-    if hooks.is_plain and routed is None and (backbone := trainable_backbone(lm)):
+    direct = hooks.is_plain and routed is None
+    if direct and (on_gpu := gpu_backbone(lm)):
+        positions = torch.from_numpy(plan.positions).to(device)
+        return on_gpu(inputs[None], positions[None], TreeLayout(plan, device), scored), [], kwargs
+    if direct and (backbone := trainable_backbone(lm)):
         return _run_directly(backbone, plan, scored, compute_dtype(next(lm.parameters()))).to(lm.dtype), [], kwargs
     positions = torch.from_numpy(plan.positions).to(device)
     layout, for_mixers = TreeLayout(plan, device), mixer_kwargs(lm, plan, device)

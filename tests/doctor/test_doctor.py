@@ -89,14 +89,15 @@ def test_a_wrong_16_bit_kernel_fails(doctor, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("record", "status", "advice"), [(traced, "ok", "=1 to decode"), (ignores_its_inputs, "failed", " unset")]
+    ("record", "status", "detail"),
+    [(traced, "ok", "replayed steps choose"), (ignores_its_inputs, "failed", f"Set {graphs.SWITCH}=0")],
 )
-def test_graphs_are_recommended_only_if_they_replay_correctly(record, status, advice, doctor, monkeypatch):
+def test_graphs_pass_only_if_they_replay_correctly(record, status, detail, doctor, monkeypatch):
     as_on_a_gpu(monkeypatch)
     monkeypatch.setattr(graphs, "can_capture", lambda device: True)
     monkeypatch.setattr(graphs, "record", record)
     (check,) = doctor(["cuda graphs"])[1].values()
-    assert check["status"] == status and graphs.SWITCH + advice in check["detail"]
+    assert check["status"] == status and detail in check["detail"]
 
 
 def skips_a_position(step, *args, construct=Step.__init__):

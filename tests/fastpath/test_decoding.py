@@ -192,6 +192,8 @@ def with_graphs(monkeypatch):
 @pytest.mark.parametrize("arch", ["llama", "qwen3", "gemma3_text", "gpt2"])
 def test_static_steps_can_be_recorded_and_replayed(arch, with_graphs, monkeypatch):
     monkeypatch.setattr(graphs, "record", traced)
+    monkeypatch.setattr(decoding, "_GRAPH_SPARE_COLUMNS", 32)  # so that the cache grows,
+    monkeypatch.setattr(decoding, "_GRAPH_ROWS", 1)  # and the batch shrinks
     model, stops = with_lora(varied_model(arch)).eval(), STOPS[::4]
     sampler = Sampler(model)
     assert sampler.generate(PROMPTS[:5], Sampling(70, stops), batch_size=3) == expected(model, PROMPTS[:5], 70, stops)

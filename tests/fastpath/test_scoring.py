@@ -217,8 +217,9 @@ def test_the_head_over_several_tiles_gives_the_values_of_a_full_softmax(monkeypa
 def test_the_variable_length_call_describes_the_same_attention(window, monkeypatch):
     """The kernel needs a GPU. This stands in for it with the arithmetic that its documentation gives."""
 
-    def documented(query, key, value, query_bounds, key_bounds, longest_query, longest_key, *, scale, window_size):
-        assert (longest_query, longest_key) == (query_bounds.diff().max(), key_bounds.diff().max())
+    def documented(query, key, value, query_bounds, key_bounds, *longest, scale, window_size, **grouped):
+        assert longest == (query_bounds.diff().max(), key_bounds.diff().max())
+        assert grouped == attention._GQA
         parts = [
             x.split(bounds.diff().tolist())
             for x, bounds in zip((query, key, value), (query_bounds, key_bounds, key_bounds), strict=True)
@@ -228,7 +229,9 @@ def test_the_variable_length_call_describes_the_same_attention(window, monkeypat
             mask = causal_lower_right(len(q), len(k))._materialize()
             mask = mask if window_size[0] < 0 else mask.triu(len(k) - len(q) - window_size[0])
             heads_first = (x.transpose(0, 1) for x in (q, k, v))
-            outputs.append(scaled_dot_product_attention(*heads_first, mask, scale=scale).transpose(0, 1))
+            outputs.append(
+                scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=True).transpose(0, 1)
+            )
         return torch.cat(outputs)
 
     monkeypatch.setattr(attention, "varlen_attn", documented)
