@@ -55,6 +55,7 @@ def _child(sender: Any, function: Callable[..., Any], bench: Bench, *args: Any) 
     if bench.device == "cuda":
         total = torch.cuda.get_device_properties(bench.device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, bench.cap_gb * 1e9 / total))
+        torch.backends.cuda.enable_cudnn_sdp(False)  # stock's `generate` takes nearly three times as long with it
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             sender.send(function(bench, *args))

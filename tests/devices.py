@@ -16,12 +16,17 @@ ON_CPU = (
     "checkpointing/",
     "scaling/test_sharded.py",
     "scaling/test_two_ranks.py",
+    "scaling/test_launch.py::test_a_launch_that_would_be_something_else_is_refused",
     "evaluation/test_callback.py",
+    "fastpath/test_packing.py::test_grpo_keeps_packed_weights_only_while_they_are_of_use",
+    "trainers/test_dynamic_sampling.py::test_it_resumes_exactly",
     "pipeline/test_morph.py::test_a_mixed_folder_trains_every_component_prunes_and_resumes",
     "trainers/test_behaviour.py::test_one_seed_gives_one_result",
     "features/components/test_training.py::test_a_resumed_4_bit_run_with_pruning_ends_where_an_unbroken_one_does",
     "features/components/test_training.py::test_components_keep_their_fp32_values_on_4_bits_with_bf16",
     "features/latent/test_training.py::test_a_curriculum_resumes_exactly_and_the_saved_model_is_the_trained_one",
+    # They ask for Hub kernels, which a GPU would download.
+    "models/test_hub_kernels.py",
     # Their expected values are computed from CPU tensors, or by a stock model on the CPU.
     "features/pruning/",
     "features/components/test_config.py",
@@ -56,6 +61,7 @@ def pytest_runtest_protocol(item):
             patch.setenv("ACCELERATE_USE_CPU", "1")
         if not name.startswith(AS_FOR_A_USER):
             default_to_fp32(patch)
+            patch.setenv("USE_HUB_KERNELS", "0")  # stock TRL and Transformers would download them
             patch.setattr("morph_trl.fastpath.fast_path.needs_check", lambda device: False)
         return (yield)
 

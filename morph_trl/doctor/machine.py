@@ -9,6 +9,7 @@ from transformers.utils import is_triton_available
 
 from morph_trl.doctor.sandbox import CheckFailed, Precision
 from morph_trl.fastpath.attention import varlen_works
+from morph_trl.fastpath.gpu_layers import runs_on
 from morph_trl.models import record
 from morph_trl.models.hardware import describe_device, free_memory, pick_precision, unused_gpu
 
@@ -57,4 +58,5 @@ def kernels(device: torch.device) -> str:
     if device.type == "cpu":
         return f"attention: {attention}; LM head: one-pass; LoRA, RMSNorm and MLP: fused"
     head = "Triton" if device.type == "cuda" and is_triton_available() else "torch"
-    return f"attention: {attention}; LM head: TRL's chunked, in {head}; LoRA, RMSNorm and MLP: PEFT's and Transformers'"
+    layers = "direct layers" if runs_on(device) else "PEFT's and Transformers'"
+    return f"attention: {attention}; LM head: TRL's chunked, in {head}; LoRA, RMSNorm and MLP: {layers}"

@@ -59,6 +59,7 @@ class Head:
             with torch.autocast(device, enabled=autocast):
                 hidden = hidden.float() if self.in_fp32 else hidden
                 chunk = _CHUNK_ON_CPU if device == "cpu" else _CHUNK_ON_GPU
+                targets = targets.contiguous()  # its Triton kernel ignores their stride
                 values = ChunkedLogProbFunction.apply(
                     hidden, weight, bias, targets, self.temperature, chunk, softcap, scale, self.outputs
                 )

@@ -33,6 +33,7 @@ from morph_trl.fastpath.sampling import (
     finite_logits,
     mixed_dtype_autocast,
     non_finite_error,
+    without_cudnn_attention,
 )
 from morph_trl.models.architectures import fused_experts, position_limit
 from morph_trl.models.common import causal_lm, head_logits, inference
@@ -244,7 +245,12 @@ class Sampler:
             accept_layouts(self.lm)
             keep_freed_memory()
         direct = not reason and forward_hooks(self.lm).is_plain
-        with oom_advice(_OOM_ADVICE), inference(self.model), mixed_dtype_autocast(self.model):
+        with (
+            oom_advice(_OOM_ADVICE),
+            inference(self.model),
+            mixed_dtype_autocast(self.model),
+            without_cudnn_attention(),
+        ):
             try:
                 if direct and (backbone := gpu_backbone(self.lm)):
                     yield backbone

@@ -84,6 +84,17 @@ def finite_logits(model: nn.Module, stop_ids: Sequence[int]) -> Iterator[None]:
         raise non_finite_error(model, "logits are")
 
 
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN plans its kernel again for every new length of the KV cache, which takes longer than the whole step."""
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)
+
+
 def contiguous_head_input(model: nn.Module) -> RemovableHandle:
     """Around Transformers' `generate`, whose prefill gives the head a slice of the hidden states.
 

@@ -8,6 +8,7 @@ from transformers import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config, 
 
 from morph_trl.models.architectures import fused_experts
 from morph_trl.models.hooks import Source
+from morph_trl.models.hub_kernels import without_hub_kernels
 from morph_trl.models.saved import saved_record
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
@@ -71,12 +72,14 @@ def load_quantized(
     """
     stored, asked = stored_quantization(config), options.pop("quantization_config", None)
     converts = stored and getattr(asked, "quant_method", None) == "bitsandbytes"
+    wants_kernels = bool(options.get("use_kernels"))
     if stored in DEQUANTIZED and converts:
         logger.info(f"Converting the weights from {stored} to bitsandbytes. They pass through host memory unquantized.")
         on_host = options | {"device_map": None, "quantization_config": DEQUANTIZED[stored](dequantize=True)}
-        plain = auto.from_pretrained(path, **on_host)
-        options |= {"config": plain.config, "state_dict": plain.state_dict(), "quantization_config": asked}
-        model = type(plain).from_pretrained(None, **options)
+        with without_hub_kernels(unless=wants_kernels):
+            plain = auto.from_pretrained(path, **on_host)
+            options |= {"config": plain.config, "state_dict": plain.state_dict(), "quantization_config": asked}
+            model = type(plain).from_pretrained(None, **options)
         model.name_or_path = model.config.name_or_path = path
         model.generation_config = plain.generation_config
     else:
@@ -86,7 +89,9 @@ def load_quantized(
         elif stored in DEQUANTIZED and dequantize and asked is None:
             logger.info(f"Dequantizing the {stored} weights, through which an adapter cannot be trained or merged.")
             asked = DEQUANTIZED[stored](dequantize=True)
-        model = auto.from_pretrained(path, **options, **{"quantization_config": asked} if asked else {})
+        needs_kernels = stored in DEQUANTIZED and asked is None  # to multiply in that format
+        with without_hub_kernels(unless=wants_kernels or needs_kernels):
+            model = auto.from_pretrained(path, **options, **{"quantization_config": asked} if asked else {})
     if stored == "bitsandbytes" or (stored and not getattr(model, "is_quantized", False)):
         _set_dtype(model, options.get("dtype"))
     _warn_of_fused_experts(model)

@@ -26,7 +26,7 @@ from morph_trl.fastpath.backbone import unsupported_reason
 from morph_trl.fastpath.groups import ROW, Batch, Regrouping, idle_rows
 from morph_trl.fastpath.head import Head
 from morph_trl.fastpath.sampler import Sampler, unmatched_options
-from morph_trl.fastpath.sampling import Sampling, contiguous_head_input, finite_logits
+from morph_trl.fastpath.sampling import Sampling, contiguous_head_input, finite_logits, without_cudnn_attention
 from morph_trl.rewards.monitor import RewardMonitor, flat_groups, total_rewards
 from morph_trl.rewards.signal import CHECKED_PROMPTS, Signal
 from morph_trl.trainers.advantages import mean_scaled_advantages
@@ -176,7 +176,11 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
     def _generate_single_turn(self, prompt_ids: list[list[int]], *args: Any, **kwargs: Any) -> tuple:
         prompt_ids = self._wrap_prompts(prompt_ids)
         if not self._uses_sampler or self.fast_path is None:
-            with finite_logits(self.model, self.eos_token_ids), contiguous_head_input(self.model):
+            with (
+                finite_logits(self.model, self.eos_token_ids),
+                contiguous_head_input(self.model),
+                without_cudnn_attention(),
+            ):
                 return super()._generate_single_turn(prompt_ids, *args, **kwargs)
         config = self.generation_config  # TRL's settings, overridden by `generation_kwargs`
         stops = torch.tensor(config.eos_token_id).flatten().tolist()

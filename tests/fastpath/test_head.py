@@ -21,3 +21,12 @@ def test_a_trained_head_gets_the_gradient_of_the_full_softmax(body_is_trained, m
     torch.testing.assert_close(ours, plain)
     gradients = [torch.autograd.grad(scores, inputs, upstream) for scores in (ours, plain)]
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+def test_trls_head_gets_contiguous_targets(monkeypatch):
+    """On a GPU it reads them through a pointer."""
+    given, apply = [], head.ChunkedLogProbFunction.apply
+    monkeypatch.setattr(head.ChunkedLogProbFunction, "apply", lambda *args: given.append(args[3]) or apply(*args))
+    targets = torch.arange(12)[::2]
+    head.Head(entropy_needs_grad=True).score(tiny_model(), torch.randn(6, 32), targets)
+    assert given[0].is_contiguous() and torch.equal(given[0], targets)

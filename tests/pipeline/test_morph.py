@@ -54,10 +54,12 @@ def no_weights(monkeypatch):
 
 
 def test_the_defaults_on_a_gpu_and_without_one(monkeypatch, caplog):
+    monkeypatch.setattr(morph, "pick_device", lambda _: torch.device("cpu"))
     plain = morph_stage([])
     assert not plain.model.load_in_4bit and plain.args.optim == "adamw_torch"
     assert "4-bit loading and the 8-bit optimizer are off" in caplog.text
     monkeypatch.setattr(morph, "pick_device", lambda _: torch.device("cuda"))
+    assert not morph_stage(["--use_peft", "false", "--no-components"]).model.load_in_4bit
     made = morph_stage([])
     found = vars(made.args) | vars(made.model) | vars(made.data)
     expected = {

@@ -18,7 +18,7 @@ from morph_trl.pipeline.policy import load_policy
 from morph_trl.stage.parsing import parse_stage
 from morph_trl.trainers import config, cpu_precision
 from tests.families import family_model, family_tokenizer, save_family
-from tests.tiny import tiny_model, tiny_tokenizer
+from tests.tiny import DEVICE, tiny_model, tiny_tokenizer
 from tests.trainers.sides import build
 
 ROW = {"prompt": "Who played?", "completion": "three cats"}
@@ -103,7 +103,7 @@ def trainable(model):
 @pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
 def test_lora_on_4_bits_keeps_its_fp32_values_and_takes_small_steps_in_bf16(method, wrapped, tiny_dir, tmp_path):
     lora = LoraConfig(target_modules="all-linear", init_lora_weights=False)
-    options = {"dtype": torch.bfloat16, "quantization_config": four_bit("bfloat16"), "device_map": "cpu"}
+    options = {"dtype": torch.bfloat16, "quantization_config": four_bit("bfloat16"), "device_map": {"": DEVICE}}
     model, extra = AutoModelForCausalLM.from_pretrained(tiny_dir, **options), {"peft_config": lora}
     if wrapped:
         model, extra = get_peft_model(model, lora), {}

@@ -134,7 +134,7 @@ def _set_memory_defaults(stage: Stage) -> None:
     """4-bit weights and the 8-bit optimizer save a GPU's memory. On a CPU they only cost time."""
     on_gpu, model, given = pick_device(stage.args.use_cpu).type == "cuda", stage.model, stage.given
     chosen = []
-    if "load_in_4bit" not in given and not model.load_in_8bit:
+    if "load_in_4bit" not in given and not model.load_in_8bit and model.use_peft:
         model.load_in_4bit = given["load_in_4bit"] = on_gpu
         chosen.append("4-bit loading")
     if "optim" not in given:

@@ -18,6 +18,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from morph_trl.data.file_cache import cache_file, write_cache_file
 from morph_trl.features.documents import chunking
+from morph_trl.models.hub_kernels import without_hub_kernels
 from morph_trl.models.saved import find_file, fingerprint
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.types import JsonDict
@@ -39,7 +40,8 @@ class Document:
 class SentenceEncoder:
     def __init__(self, name: str, device: torch.device) -> None:
         try:
-            with torch.random.fork_rng(devices=[]):  # loading must not change the training's RNG state
+            # Loading must not change the training's RNG state.
+            with torch.random.fork_rng(devices=[]), without_hub_kernels():
                 self.model = AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
             self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         except (OSError, ValueError) as error:

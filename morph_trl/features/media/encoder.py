@@ -23,6 +23,7 @@ from morph_trl.features.media.files import MediaFile, cache_folder, digest_of
 from morph_trl.features.media.images import read_image
 from morph_trl.features.media.videos import read_video
 from morph_trl.models.hardware import oom_advice
+from morph_trl.models.hub_kernels import without_hub_kernels
 from morph_trl.models.saved import find_file, fingerprint
 from morph_trl.utils.digests import digest
 from morph_trl.utils.errors import MorphError
@@ -110,7 +111,7 @@ class _VisionEncoder:
         self.config = config = encoder_config(name, size)
         unused = {"add_pooling_layer": False} if config.model_type == "vit" else {}
         # The training's RNG state must not depend on whether the features were cached.
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), without_hub_kernels():
             try:
                 model = AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False, **unused)
             except OSError as error:
