@@ -36,8 +36,8 @@ def alternate(bench: Bench, precisions: list[str], llama_cpp: tuple[Path, Path] 
     """Each side's tokens a second, prefill included, as the best of rounds in which the sides alternate."""
     device = torch.device(bench.device)
 
-    def load(dtype: torch.dtype) -> Any:
-        return workloads.with_trained_adapter(workloads.load(bench.model, device, dtype)[0]).eval()
+    def load(dtype: torch.dtype, stock: bool = False) -> Any:
+        return workloads.with_trained_adapter(workloads.load(bench.model, device, dtype, stock)[0]).eval()
 
     model = load(pick_precision(device))
     weights, rounds = multiplied_weights(model), {1: 1, 16: 1} if quick else dict(zip(ROWS, (4, 3, 2), strict=True))
@@ -48,7 +48,10 @@ def alternate(bench: Bench, precisions: list[str], llama_cpp: tuple[Path, Path] 
     sides: dict[str, Side] = {name: partial(_ours, sampler) for name, sampler in samplers.items()}
     if device.type == "cpu" and "bfloat16" in precisions:  # as GRPO samples on such a CPU
         sides["ours, bf16"] = torch.autocast("cpu")(partial(_ours, Sampler(model, drafts=False)))
-    sides |= {f"stock, {name}": partial(_stock, workloads.merged(load(getattr(torch, name)))) for name in precisions}
+    sides |= {
+        f"stock, {name}": partial(_stock, workloads.merged(load(getattr(torch, name), stock=True)))
+        for name in precisions
+    }
     first = {name: prompts[: _ONLY_AT.get(name, ROWS)[0]] for name in sides}
     startup = {name: side(first[name], 16) - side(first[name], 16) for name, side in sides.items()}
     results = []

@@ -26,6 +26,7 @@ SIZES = {  # the model type, then `_KEYS`; all have tied embeddings
     "qwen3-1.7b": ("qwen3", 2048, 6144, 28, 16, 8, 128, 151936),
     "qwen3-4b": ("qwen3", 2560, 9728, 36, 32, 8, 128, 151936),
 }
+ROWS = 192  # of each generated file
 _WORDS = (
     "the a each every of in on for with from and then so has buys sells makes needs gives takes keeps costs is are "
     "farmer baker class shop train week day hour box bag apples books tickets miles dollars more less half twice total"
@@ -57,7 +58,7 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
 
 
 @contextmanager
-def prepared_inputs(model: str | None, data: str | None, files: Sequence[str]) -> Iterator[Inputs]:
+def prepared_inputs(model: str | None, data: str | None, files: Sequence[str], rows: int = ROWS) -> Iterator[Inputs]:
     """Only a default falls back. `files` are those that the benchmark reads from the data folder."""
     folder = Path(data or DATA).expanduser()
     missing = sorted({str(folder / file) for file in files if not (folder / file).is_file()})
@@ -68,7 +69,7 @@ def prepared_inputs(model: str | None, data: str | None, files: Sequence[str]) -
         data_label = f"GSM8K and XQuAD in {folder}"
         if data == GENERATED or missing:
             folder, data_label = Path(scratch, "data"), "generated rows"
-            write_rows(folder)
+            write_rows(folder, rows)
         if model.startswith(RANDOM):
             size = model.removeprefix(RANDOM)
             write_config(size, Path(scratch, "model"), [folder / file for file in files])
@@ -76,7 +77,7 @@ def prepared_inputs(model: str | None, data: str | None, files: Sequence[str]) -
         yield Inputs(model, folder.resolve(), model_label, data_label)
 
 
-def write_rows(folder: Path, count: int = 192) -> None:
+def write_rows(folder: Path, count: int = ROWS) -> None:
     """Seeded nonsense, in the columns and of about the lengths of the real files."""
     rng, words = random.Random(0), _WORDS.split()
     for name, lengths in _LENGTHS.items():

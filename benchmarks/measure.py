@@ -77,7 +77,8 @@ def _run(bench: Bench, work: Any, ours: bool, setting: dict[str, Any], precision
 
     device, dtype = torch.device(bench.device), getattr(torch, precision)
     # On a CPU our default keeps the weights in fp32. Stock TRL gets them in bf16, which spares it the casts.
-    model, tokenizer = workloads.load(bench.model, device, torch.float32 if ours and device.type == "cpu" else dtype)
+    stored = torch.float32 if ours and device.type == "cpu" else dtype
+    model, tokenizer = workloads.load(bench.model, device, stored, stock=not ours)
     weights, run = multiplied_weights(model), workloads.generate if work.method == "generate" else workloads.train
     setting, probe = setting | {"bf16": dtype == torch.bfloat16}, partial(limits.matmul_gflops, device, dtype)
     result = run(work, workloads.read_rows(work, bench.data), model, tokenizer, ours, setting, probe)

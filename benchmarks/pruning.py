@@ -32,6 +32,7 @@ from morph_trl.features.pruning.masks import expert_layers, set_masks
 from morph_trl.features.pruning.routing import CRITERIA
 from morph_trl.features.pruning.slicing import check_prunable, kept_count
 from morph_trl.models.hardware import peak_memory, pick_device
+from morph_trl.models.hub_kernels import without_hub_kernels
 from morph_trl.models.record import versions
 from morph_trl.models.upcast import in_fp32
 from morph_trl.utils.errors import MorphError
@@ -95,7 +96,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         result |= write_model(model, saved, folder, "prune", {})
         del model, layer
         gc.collect()
-        stock = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", device_map={"": pick_device()})
+        with without_hub_kernels():
+            stock = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", device_map={"": pick_device()})
         checked = document_losses(stock, held_out[: args.check_rows], "stock")
     result["stock_check"] = {
         "documents": len(checked),

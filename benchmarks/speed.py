@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import platform
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -15,10 +16,10 @@ os.environ |= {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 import torch
 
 from benchmarks import decoding, preparation
-from benchmarks.inputs import add_input_flags, prepared_inputs
+from benchmarks.inputs import ROWS, add_input_flags, prepared_inputs
 from benchmarks.measure import Bench
 from benchmarks.workloads import RANDOM, WORK, Work
-from morph_trl.models.hardware import cpu_has_bf16, pick_device, pick_precision
+from morph_trl.models.hardware import cpu_has_bf16, describe_device, pick_device, pick_precision
 from morph_trl.utils.files import write_file
 
 log = logging.getLogger("benchmark").warning
@@ -39,15 +40,30 @@ def candidates(work: Work) -> list[dict[str, Any]]:
     return [*found, {"batch": min(8, work.batch), "activation_checkpointing": True}]
 
 
+def gpu_candidates(work: Work) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Stock settings to try, each with the whole batch at once, and those to fall back on if none of them fits."""
+    if work.method == "generate":
+        return [{"batch": work.batch, "merged": True}], []
+    whole = {"batch": work.batch, "activation_checkpointing": False}
+    # A packed row holds about as many tokens as a batch.
+    unpadded = [whole | {"padding_free": True}, whole | {"batch": 1, "packing": True, "max_length": 192 * work.batch}]
+    smaller = [whole | {"batch": work.batch // parts} for parts in (2, 4)]
+    return [whole, *unpadded * (work.method == "sft")], [*smaller, whole | {"activation_checkpointing": True}]
+
+
 def compare(bench: Bench, work: Work, precision: str, quick: bool, repeats: int) -> dict[str, Any]:
-    settings = [work.best_stock_setting()] if quick else candidates(work)
-    search = []
-    for setting in [] if quick else settings:
+    on_gpu, search = bench.device == "cuda", []
+    if on_gpu:
+        work, (settings, fallbacks) = work.on_gpu(), gpu_candidates(work)
+    else:
+        settings, fallbacks = [work.best_stock_setting()] if quick else candidates(work), []
+    for setting in [] if quick or len(settings) == 1 else settings:
         result = bench.measure(work.shortened(), False, setting, precision)
         search.append({"setting": setting, **_without_texts(result or {"tokens_per_second": 0, "over_cap": True})})
         log(f"{work.title}: stock {search[-1]}")
     ranked = [entry["setting"] for entry in sorted(search, key=lambda entry: -entry["tokens_per_second"])] or settings
-    ours = {"batch": work.batch} if work.method == "generate" else {"batch": min(8, work.batch)}
+    ranked += fallbacks
+    ours = {"batch": work.batch} if work.method == "generate" or on_gpu else {"batch": min(8, work.batch)}
     ours |= {} if work.method == "generate" else {"activation_checkpointing": False}
     work, runs = work.shortened() if quick else work, {"stock": [], "ours": []}
     while len(runs["ours"]) < repeats:
@@ -125,20 +141,24 @@ def main() -> None:
     parser.add_argument("--work", nargs="+", choices=names, default=names)
     parser.add_argument("--llama_cpp", type=Path, help="a built checkout of llama.cpp, to decode beside on a CPU")
     parser.add_argument("--runs", type=int, default=1, help="of each side of each training work, in alternation")
-    parser.add_argument("--cap_gb", type=float, default=6.0)
+    parser.add_argument("--cap_gb", type=float, help="of each run's memory (default: 6, or a GPU's whole memory)")
+    parser.add_argument("--batch_factor", type=int, default=1, help="multiplies each step's batch, to fill a large GPU")
     parser.add_argument("--quick", action="store_true", help="a step of each work, in one precision, and no search")
     parser.add_argument("--output", type=Path, default=Path("output/benchmark.json"))
     args = parser.parse_args()
     device, works, tables = args.device or pick_device().type, [WORK[name] for name in args.work if name in WORK], []
-    if args.runs < 1:
-        parser.error("--runs must be positive")
-    with prepared_inputs(args.model, args.data, [work.file for work in works]) as inputs:
+    if min(args.runs, args.batch_factor) < 1:
+        parser.error("--runs and --batch_factor must be positive")
+    args.cap_gb = args.cap_gb or (round(torch.cuda.mem_get_info()[1] / 1e9, 1) if device == "cuda" else 6.0)
+    works = [replace(work, batch=work.batch * args.batch_factor) for work in works]
+    with prepared_inputs(args.model, args.data, [work.file for work in works], ROWS * args.batch_factor) as inputs:
         if args.llama_cpp and (device != "cpu" or "decode" not in args.work or inputs.model.startswith(RANDOM)):
             parser.error("--llama_cpp is for the work `decode`, on a CPU and with a real model")
         log(description := f"Model: {inputs.model_label}. Data: {inputs.data_label}. Device: {device}.")
         bench, dtypes = Bench(inputs.model, device, inputs.data, args.cap_gb), precisions(device)
         record = {"format_version": 1, "model": inputs.model_label, "data": inputs.data_label, "device": device}
-        record |= {"cores": os.cpu_count(), "machine": platform.machine(), "results": []}
+        record |= {"cores": os.cpu_count(), "machine": platform.machine(), "batch_factor": args.batch_factor}
+        record |= {"hardware": describe_device(torch.device(device)), "torch": torch.__version__, "results": []}
 
         def add(**results: Any) -> None:
             if None in results.values():

@@ -1,7 +1,6 @@
 """The work that the benchmark times. Both sides get the same rows, model, LoRA, effective batch and precision."""
 
 import json
-import math
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,9 +16,10 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
+from morph_trl.models.hub_kernels import without_hub_kernels
+
 GROUP = 8
 _LEAST_GRPO_STEPS = 3  # a step has only two prompts, and their completions may be far shorter than the next ones
-GPU_WARM_UP_STEPS = 2  # off the clock: they load and compile kernels, which takes longer than twenty steps do
 RANDOM = "random:"
 
 
@@ -36,12 +36,9 @@ class Work:
     warm_up: int = 0  # how many of the steps are not timed
 
     def on_gpu(self) -> "Work":
-        steps = 4 if self.method == "grpo" else self.steps
-        return (
-            self
-            if self.method == "generate"
-            else replace(self, steps=steps + GPU_WARM_UP_STEPS, warm_up=GPU_WARM_UP_STEPS)
-        )
+        """With a first step off the clock: it loads and compiles kernels, which takes longer than all the others."""
+        steps = _LEAST_GRPO_STEPS if self.method == "grpo" else self.steps
+        return self if self.method == "generate" else replace(self, steps=steps + 1, warm_up=1)
 
     def shortened(self) -> "Work":
         """A part of the work, for the search and the quick mode."""
@@ -82,14 +79,15 @@ def read_rows(work: Work, folder: Path) -> list[dict[str, Any]]:
     return rows[: work.batch * work.steps // (GROUP if work.method == "grpo" else 1)]
 
 
-def load(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
+def load(name: str, device: torch.device, dtype: torch.dtype, stock: bool = False) -> tuple[Any, Any]:
     torch.manual_seed(0)
     if name.startswith(RANDOM):  # a folder with a config and a tokenizer
         name = name.removeprefix(RANDOM)
         with device:
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), dtype=dtype).eval()
     else:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
+        with without_hub_kernels(unless=stock):
+            model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map={"": device})
     model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"))
     return model, AutoTokenizer.from_pretrained(name, padding_side="left")
 
@@ -177,7 +175,7 @@ def train(
             model=model, args=args, train_dataset=data, processing_class=tokenizer, callbacks=[clock], **extra
         )
         if setting.get("packing"):  # as many steps over the same rows as without packing
-            args.gradient_accumulation_steps = math.ceil(len(trainer.train_dataset) / size / work.steps)
+            args.gradient_accumulation_steps = max(1, round(len(trainer.train_dataset) / size / work.steps))
         trainer.train()
     *steps, _ = trainer.state.log_history
     tokens = steps[-1]["num_tokens"] - (steps[work.warm_up - 1]["num_tokens"] if work.warm_up else 0)

@@ -20,6 +20,8 @@ ON_CPU = (
     "evaluation/test_callback.py",
     "fastpath/test_packing.py::test_grpo_keeps_packed_weights_only_while_they_are_of_use",
     "trainers/test_dynamic_sampling.py::test_it_resumes_exactly",
+    "trainers/test_signal_check.py::test_the_check_changes_nothing_in_training",
+    "pipeline/test_start.py::test_a_new_mixture_trains_with_its_balance_loss_and_resumes_exactly",
     "pipeline/test_morph.py::test_a_mixed_folder_trains_every_component_prunes_and_resumes",
     "trainers/test_behaviour.py::test_one_seed_gives_one_result",
     "features/components/test_training.py::test_a_resumed_4_bit_run_with_pruning_ends_where_an_unbroken_one_does",

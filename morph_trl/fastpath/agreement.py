@@ -52,12 +52,13 @@ def coarsest_precision(model: nn.Module, device: torch.device) -> torch.dtype:
     return next((dtype for dtype in (torch.bfloat16, torch.float16) if dtype in used), torch.float32)
 
 
-def probe_batch(tokens: Tensor) -> dict[str, Tensor]:
+def probe_batch(tokens: Tensor, position_limit: int | None = None) -> dict[str, Tensor]:
     """Two short rows cut from `tokens`, with every case that a plan handles: a shared prefix, a branch and padding."""
-    quarter = _PROBE_TOKENS // 4
-    needed = _PROBE_TOKENS + quarter
+    length = min(_PROBE_TOKENS, position_limit // 2) if position_limit else _PROBE_TOKENS  # a feature may add positions
+    quarter = max(length // 4, 1)
+    needed = 5 * quarter
     tokens = tokens[-needed:].repeat(needed)[:needed]
-    first, other = tokens[:_PROBE_TOKENS], tokens[_PROBE_TOKENS:]
+    first, other = tokens[:-quarter], tokens[-quarter:]
     input_ids = torch.stack([first, torch.cat([first[: 2 * quarter], other, other])])
     mask = torch.ones_like(input_ids)
     mask[1, -quarter:] = 0

@@ -19,6 +19,7 @@ from morph_trl.fastpath.backbone import FAILED_CHECK
 from morph_trl.fastpath.head import Head
 from morph_trl.fastpath.kernels import use_lean_layers
 from morph_trl.fastpath.scoring import INFERENCE_BUDGET, Irregular, score_batch
+from morph_trl.models.architectures import position_limit
 from morph_trl.models.common import causal_lm
 from morph_trl.models.hardware import is_out_of_memory
 from morph_trl.models.hooks import forward_hooks
@@ -92,7 +93,7 @@ class FastPath:
 
     def _mismatch(self, tokens: Tensor) -> str | None:
         lm = self._lm
-        batch: Kwargs = probe_batch(tokens)
+        batch: Kwargs = probe_batch(tokens, position_limit(lm.config))
         scored = batch["labels"][:, 1:] != IGNORE
         parameters = probe_parameters(lm) if torch.is_grad_enabled() else []
         with _without_side_effects(lm):

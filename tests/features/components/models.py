@@ -42,7 +42,7 @@ def stirred(names=ALL, arch="llama", base=None, **options):
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 size = 0.4 if ".mod." in name or ".depth_module." in name else 0.05
-                parameter += torch.randn(parameter.shape, generator=noise) * size
+                parameter += torch.randn(parameter.shape, generator=noise).to(parameter.device) * size
         # Each threshold moves into the midst of its inputs, in the order in which they run.
         if "depth_module" in names:
             depth, seen = part(model, "depth_module"), []

@@ -261,11 +261,12 @@ def test_what_would_train_a_component_wrongly_is_refused(options, message, tmp_p
         build("sft", True, tmp_path, model=stirred(), **{"data": labelled_rows()} | options)
 
 
-def test_gpt2_keeps_positions_for_the_scratchpad(tmp_path):
+def test_gpt2_keeps_positions_for_the_scratchpad(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("morph_trl.fastpath.fast_path.needs_check", lambda device: True)  # its rows must fit too
     data = Dataset.from_list([{"prompt": "the answer", "completion": " is that there" * 20}] * 4)
     extra = {"peft_config": config_of(["scratchpad"], "gpt2")}
     run = train("sft", True, tmp_path, model=tiny_model("gpt2", n_positions=24), data=data, extra=extra)
-    assert len(run.trainer.train_dataset[0]["input_ids"]) == 20
+    assert len(run.trainer.train_dataset[0]["input_ids"]) == 20 and "matches the plain path" in caplog.text
 
 
 def test_a_resumed_4_bit_run_with_pruning_ends_where_an_unbroken_one_does(tiny_dir, tmp_path):

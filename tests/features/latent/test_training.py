@@ -123,7 +123,8 @@ def test_a_curriculum_resumes_exactly_and_the_saved_model_is_the_trained_one(tmp
         trainer = trainer_for(tmp_path / folder, tiny_base_dir, extra=extra, **settings)
         before = weights(trainer)
         trainer.train(resume)
-        assert all(not torch.equal(w, before[name]) for name, w in weights(trainer).items() if "latent_loop" in name)
+        loop = {name: w for name, w in weights(trainer).items() if "latent_loop" in name}
+        assert all(not torch.equal(w, before[name].to(w.device)) for name, w in loop.items())
         return trainer
 
     whole = run("whole")
