@@ -39,14 +39,14 @@ PLAIN = {
 
 
 def fourth_stages() -> dict[str, dict[str, Any]]:
-    """The SFT baselines' sizes are estimates of GRPO's time: compare the minutes that the table gives."""
+    """The SFT baselines are sized to take at least GRPO's time on two cores. The table gives each one's minutes."""
     grpo, rounds = (read_recipe(find_recipe(name))["stages"][3] for name in (RECIPE, "arithmetic/rounds"))
     own_samples = {key: value for key, value in rounds["rounds"].items() if key != "dpo"}
     return {
         "grpo": grpo,
         "dpo_rounds": rounds,
-        "sft_rounds": {"rounds": own_samples | {"repeat": 6, "patience": 6, "sft": {"config": "sft.yaml"}}},
-        "gold_sft": {"sft": {"config": "sft.yaml", "max_steps": 1200}},
+        "sft_rounds": {"rounds": own_samples | {"repeat": 5, "patience": 5, "sft": {"config": "sft.yaml"}}},
+        "gold_sft": {"sft": {"config": "sft.yaml", "max_steps": 920}},
         "plain_grpo": {"grpo": PLAIN},
         "dynamic_sampling": {"grpo": PLAIN | {"dynamic_sampling": True, "max_steps": 70}},
     }
