@@ -29,7 +29,7 @@ def measure(bench: Bench, precisions: list[str], checkout: Path | None, quick: b
     """The figures, or None if they do not fit under the cap. The converter ends before any model is loaded."""
     with tempfile.TemporaryDirectory(prefix="morph-trl-bench-") as folder:
         llama_cpp = (checkout, _convert(checkout, bench.model, Path(folder))) if checkout else None
-        return bench.in_own_process(alternate, precisions, llama_cpp, quick)
+        return bench.under_cap(alternate, precisions, llama_cpp, quick)
 
 
 def alternate(bench: Bench, precisions: list[str], llama_cpp: tuple[Path, Path] | None, quick: bool) -> dict[str, Any]:

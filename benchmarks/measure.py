@@ -1,6 +1,7 @@
-"""One timed run, in a process of its own and under a memory cap."""
+"""One timed run, under a memory cap. Off CUDA it has a process of its own."""
 
 import contextlib
+import gc
 import io
 import multiprocessing
 from collections.abc import Callable
@@ -26,10 +27,13 @@ class Bench:
 
     def measure(self, work: Any, ours: bool, setting: dict[str, Any], precision: str) -> dict[str, Any] | None:
         """The run's figures, or None if it went over the cap."""
-        return self.in_own_process(_run, work, ours, setting, precision)
+        return self.under_cap(_run, work, ours, setting, precision)
 
-    def in_own_process(self, function: Callable[..., Any], *args: Any) -> Any:
+    def under_cap(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(self, *args)`, or None if it went over the cap."""
+        if self.device == "cuda":  # the libraries start CUDA when they are imported, and a fork cannot use it then
+            _reset_gpu(self.cap_gb)
+            return _quietly(function, self, *args)
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(_PRELOADED)
         receiver, sender = context.Pipe(duplex=False)
@@ -49,18 +53,26 @@ class Bench:
         return result
 
 
-def _child(sender: Any, function: Callable[..., Any], bench: Bench, *args: Any) -> None:
+def _child(sender: Any, function: Callable[..., Any], *args: Any) -> None:
+    sender.send(_quietly(function, *args))
+
+
+def _quietly(function: Callable[..., Any], *args: Any) -> Any:
     import torch
 
-    if bench.device == "cuda":
-        total = torch.cuda.get_device_properties(bench.device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, bench.cap_gb * 1e9 / total))
-        torch.backends.cuda.enable_cudnn_sdp(False)  # stock's `generate` takes nearly three times as long with it
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            sender.send(function(bench, *args))
-    except torch.OutOfMemoryError:
-        sender.send(None)
+    with contextlib.suppress(torch.OutOfMemoryError), contextlib.redirect_stdout(io.StringIO()):
+        return function(*args)
+    return None
+
+
+def _reset_gpu(cap_gb: float) -> None:
+    import torch
+
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.set_per_process_memory_fraction(min(1.0, cap_gb * 1e9 / torch.cuda.mem_get_info()[1]))
+    torch.backends.cuda.enable_cudnn_sdp(False)  # stock's `generate` takes nearly three times as long with it
 
 
 def multiplied_weights(model: Any) -> int:

@@ -171,7 +171,7 @@ def main() -> None:
             tables.append(decoding.table(record["decoding"]))
             log(tables[-1])
         if "prepare" in args.work:
-            add(preparation=bench.in_own_process(_prepare, 10_000 if args.quick else 200_000))
+            add(preparation=bench.under_cap(_prepare, 10_000 if args.quick else 200_000))
             tables.append(_PREPARED.format(**record["preparation"]))
             log(tables[-1])
         for work in works:
