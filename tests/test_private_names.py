@@ -90,7 +90,7 @@ def test_a_peft_hook_that_we_override_still_exists(name):
             "_call_impl _modules _forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks",
         ),
         (torch.cpu, "_is_avx512_bf16_supported"),
-        (torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu"),
+        (torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu _flash_attention_forward"),
         (LambdaLR(torch.optim.SGD([torch.zeros(1)]), lambda step: 1.0), "_last_lr"),
         (LlamaConfig(), "_attn_implementation"),
         (Dataset.from_dict({}), "_fingerprint"),

@@ -2,26 +2,23 @@
 
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
-from inspect import signature
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import embedding, pad, scaled_dot_product_attention
 
 from morph_trl.fastpath.plan import Plan, TokenRow, plan_passes
 from morph_trl.models.layouts import attend_some
 from morph_trl.utils.logging import logger
-from morph_trl.utils.types import Kwargs
 
 # Short neighbours share one masked call, up to this many queries: a call costs more than their masked-out scores.
 _MERGED_QUERIES = 96
 # From this length a causal kernel, which skips the upper triangle and needs no mask, beats a masked one.
 _LONG = 512
-# The kernel always takes grouped heads, but later versions of torch refuse them without this argument.
-_GQA: Kwargs = {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
+# The kernel behind `torch.nn.attention.varlen`, whose Python wrapper takes longer than the kernel does.
+_flash_attention = torch.ops.aten._flash_attention_forward.default
 
 
 @dataclass
@@ -157,16 +154,17 @@ class TreeLayout:
             both = embedding(keys, torch.cat([key, value], 1).flatten(1))
             key, value = both.view(len(keys), 2, *key.shape[1:]).unbind(1)
         longest = max(own for _, own in self.rows), max(len(path) for path, _ in self.rows)
-        reach = (-1 if window is None else window - 1, 0)
-        out = varlen_attn(query, key, value, bounds[0], bounds[1], *longest, scale=scale, window_size=reach, **_GQA)
-        assert isinstance(out, Tensor)
-        return out
+        reach = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+        options = {"dropout_p": 0.0, "is_causal": True, "return_debug_mask": False, "scale": scale}
+        return _flash_attention(query, key, value, *bounds, *longest, **options, **reach)[0]
 
     @cached_property
-    def _row_keys(self) -> tuple[Tensor, Tensor]:
+    def _row_keys(self) -> tuple[Tensor, list[Tensor]]:
         keys = np.concatenate([path for path, _ in self.rows])
         bounds = np.cumsum([(0, 0), *((own, len(path)) for path, own in self.rows)], axis=0).T  # [2, rows + 1]
-        return torch.from_numpy(keys).to(self.device), torch.tensor(bounds.tolist(), dtype=torch.int32).to(self.device)
+        return torch.from_numpy(keys).to(self.device), [
+            torch.tensor(row, dtype=torch.int32, device=self.device) for row in bounds.tolist()
+        ]
 
 
 def _pieces(path: np.ndarray, own: int) -> list[tuple[np.ndarray, int]]:

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import torch
 from accelerate import PartialState
 from huggingface_hub import CommitInfo
 from torch import Tensor, nn
@@ -65,6 +66,7 @@ class MorphTrainer(CheckpointingTrainer):
     config_class: ClassVar[type]
     length_option: ClassVar[str] = "max_length"
     fast_path: FastPath | None = None
+    _flops_per_token: int | None = None
 
     def __init__(self, *args: Any, _run: RunSetup | None = None, **kwargs: Any) -> None:
         """`_run` comes from a recipe, which sets the run up before it loads the weights."""
@@ -197,6 +199,12 @@ class MorphTrainer(CheckpointingTrainer):
         for feature in self.features:
             compute = partial(feature.wrap_loss, compute, inputs, num_items_in_batch)
         return compute()
+
+    def floating_point_ops(self, inputs: dict[str, Tensor]) -> int:
+        """Trainer's, without its walk over all modules for every batch, which is a twentieth of a step on a GPU."""
+        if self._flops_per_token is None:
+            self._flops_per_token = super().floating_point_ops({"input_ids": torch.empty(1)})
+        return self._flops_per_token * inputs["input_ids"].numel() if "input_ids" in inputs else 0
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         output = super().evaluation_loop(*args, **kwargs)

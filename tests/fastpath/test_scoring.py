@@ -217,9 +217,10 @@ def test_the_head_over_several_tiles_gives_the_values_of_a_full_softmax(monkeypa
 def test_the_variable_length_call_describes_the_same_attention(window, monkeypatch):
     """The kernel needs a GPU. This stands in for it with the arithmetic that its documentation gives."""
 
-    def documented(query, key, value, query_bounds, key_bounds, *longest, scale, window_size, **grouped):
+    def documented(query, key, value, query_bounds, key_bounds, *longest, scale, **options):
         assert longest == (query_bounds.diff().max(), key_bounds.diff().max())
-        assert grouped == attention._GQA
+        assert options.keys() <= {argument.name for argument in schema.arguments} and options["is_causal"]
+        left = options.get("window_size_left")
         parts = [
             x.split(bounds.diff().tolist())
             for x, bounds in zip((query, key, value), (query_bounds, key_bounds, key_bounds), strict=True)
@@ -227,14 +228,15 @@ def test_the_variable_length_call_describes_the_same_attention(window, monkeypat
         outputs = []
         for q, k, v in zip(*parts, strict=True):
             mask = causal_lower_right(len(q), len(k))._materialize()
-            mask = mask if window_size[0] < 0 else mask.triu(len(k) - len(q) - window_size[0])
+            mask = mask if left is None else mask.triu(len(k) - len(q) - left)
             heads_first = (x.transpose(0, 1) for x in (q, k, v))
             outputs.append(
                 scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=True).transpose(0, 1)
             )
-        return torch.cat(outputs)
+        return (torch.cat(outputs),)
 
-    monkeypatch.setattr(attention, "varlen_attn", documented)
+    schema = attention._flash_attention._schema
+    monkeypatch.setattr(attention, "_flash_attention", documented)
     (plan,) = plan_passes([TokenRow(np.array(row)) for row in ([1, 2, 3, 4, 5], [1, 2, 6], [1, 2], [7, 8, 9, 9])], 99)
     layout, (query, key, value) = TreeLayout(plan, torch.device("cpu")), torch.randn(3, 10, 4, 8)
     key, value = key[:, :2], value[:, :2]
@@ -246,6 +248,25 @@ def test_the_variable_length_call_describes_the_same_attention(window, monkeypat
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_the_variable_length_kernel_is_used_on_a_card_that_has_it(dtype):
     assert attention.varlen_works(DEVICE, dtype, 64)
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda" or torch.cuda.get_device_capability() < (8, 0), reason="needs an Ampere GPU")
+@pytest.mark.parametrize("window", [None, 40])
+def test_the_variable_length_kernel_has_the_gradients_of_blockwise_attention(window):
+    torch.manual_seed(0)
+    rows = [
+        np.array([*range(shared), *range(1000 * own, 1001 * own)]) for shared, own in ((150, 3), (150, 200), (9, 70))
+    ]
+    (plan,) = plan_passes([TokenRow(row) for row in rows], 999)
+    layout, noise = TreeLayout(plan, DEVICE), torch.randn(len(plan.tokens), 14, 64, device=DEVICE).half()
+
+    def gradient(attend, dtype):
+        x, upstream = noise[:, :8].to(dtype).requires_grad_(), noise[:, 8:12].to(dtype)
+        return torch.autograd.grad(attend(*x.split([4, 2, 2], 1)), x, upstream)[0].float()
+
+    found = gradient(lambda *x: layout._variable_length(*x, 0.125, window), torch.float16)
+    expected = gradient(lambda *x: layout._blockwise(*x, 0.125, 0.0, window), torch.float32)
+    assert (found - expected).norm() < 0.005 * expected.norm()
 
 
 def test_a_kernel_that_does_not_run_is_not_used():
