@@ -64,7 +64,6 @@ class SampledBatch:
         for name, mean in zip(trainer.reward_func_names, self.sampled.nanmean(0).tolist(), strict=True):
             metrics[f"rewards/{name}/mean"][-1] = mean
         metrics["reward"][-1] = total_rewards(self.sampled, weights).nanmean().item()
-        metrics["frac_reward_zero_std"][-1] = flat_groups(self.sampled, weights, size).float().mean().item()
         metrics["sampling/prompts"].append(len(self.sampled) / size)
         metrics["sampling/skipped"].append(self.skipped)
         metrics["sampling/informative"].append(1 - flat_groups(self.rewards, weights, size).float().mean().item())

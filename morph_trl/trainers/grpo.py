@@ -27,9 +27,9 @@ from morph_trl.fastpath.groups import ROW, Batch, Regrouping, idle_rows
 from morph_trl.fastpath.head import Head
 from morph_trl.fastpath.sampler import Sampler, unmatched_options
 from morph_trl.fastpath.sampling import Sampling, contiguous_head_input, finite_logits, without_cudnn_attention
-from morph_trl.rewards.monitor import RewardMonitor, flat_groups, total_rewards
+from morph_trl.rewards.monitor import RewardMonitor, flat_groups
 from morph_trl.rewards.signal import CHECKED_PROMPTS, Signal
-from morph_trl.trainers.advantages import mean_scaled_advantages
+from morph_trl.trainers.advantages import replace_advantages
 from morph_trl.trainers.base import MorphTrainer
 from morph_trl.trainers.config import check_prompt_count
 from morph_trl.trainers.dynamic_sampling import SampledBatch, check_dynamic_sampling, sample_batch
@@ -197,7 +197,7 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
     def _calculate_rewards(
         self, inputs: list[JsonDict], prompts: list[Text], completions: list[Text], completion_ids_list: list[list[int]]
     ) -> Tensor:
-        self._batch_rewards = rewards = (
+        rewards = (
             self._sampled.rewards if self._sampled else self.score(inputs, prompts, completions, completion_ids_list)
         )
         if self.model.training:
@@ -216,14 +216,15 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
     def _generate_and_score_completions(self, inputs: list[JsonDict]) -> Batch:
         before, self._inputs = self.state.num_input_tokens_seen, list(inputs)
         generation = super()._generate_and_score_completions(self._inputs)
+        kept, sampled = (self._sampled.rewards, self._sampled.sampled) if self._sampled else (self.last_rewards,) * 2
         if self._sampled:
             self._sampled.log(self)
-        elif self.model.training and self.scale_rewards != "batch":
+        if self.model.training and (self._sampled or self.scale_rewards != "batch"):
             # TRL tests the standard deviation, which rounding keeps above zero for equal rewards such as 0.7.
-            flat = flat_groups(self._batch_rewards, self.reward_weights, self.num_generations)
+            flat = flat_groups(sampled, self.reward_weights, self.num_generations)
             self._metrics["train"]["frac_reward_zero_std"][-1] = flat.float().mean().item()
         if self._scales_by_mean:
-            generation["advantages"] = self._mean_scaled_advantages()
+            generation["advantages"] = replace_advantages(self, kept)
         self._inputs, self._sampled = [], None
         self._total_train_tokens += self.state.num_input_tokens_seen - before
         if self.model.training:
@@ -233,16 +234,6 @@ class MorphGRPOTrainer(MorphTrainer, GRPOTrainer):
             regroups = self.fast_path is not None and one_step and additive
             self._regrouping = Regrouping(generation, self.args.steps_per_generation) if regroups else None
         return generation
-
-    def _mean_scaled_advantages(self) -> Tensor:
-        """This rank's, for the batch that TRL has just scored. They also replace TRL's in the log of completions."""
-        size = self.num_generations if self.model.training else self.num_generations_eval
-        advantages = mean_scaled_advantages(total_rewards(self._batch_rewards, self.reward_weights), size)
-        logged = self._logs["advantages"]
-        for _ in range(min(len(logged), len(advantages))):
-            logged.pop()
-        logged.extend(advantages.tolist())
-        return advantages.chunk(self.args.world_size)[self.args.process_index]
 
     def _has_batch_terms(self) -> bool:
         """Whether the loss has terms that are not a sum over rows weighted by their advantages."""

@@ -223,7 +223,19 @@ def dynamic(name, resume=None):
     return {"weights": weights, "logs": trainer.state.log_history, "kept": kept, "check": str(trainer.signal)}
 
 
+def mean_scaled():
+    """Three groups of four over two ranks."""
+    options = {"per_device_train_batch_size": 6, "max_completion_length": 4, "scale_rewards": "mean", "max_steps": 1}
+    extra = {"samples": True, "reward_funcs": lambda completion_ids, **_: [float(sum(ids)) for ids in completion_ids]}
+    trainer = build("grpo", True, Path("mean_scaled"), lora=True, extra=extra, **options).trainer
+    with redirect_stdout(io.StringIO()):
+        trainer.train()
+    (batch,) = trainer._buffered_inputs
+    return {"rewards": trainer.last_rewards[:, 0], "advantages": batch["advantages"]}
+
+
 PAIR = COMPARED | {
+    "mean_scaled": mean_scaled,
     "dynamic": lambda: dynamic("dynamic"),
     "dynamic_resumed": lambda: dynamic("dynamic_resumed", "dynamic/out/checkpoint-2"),
     "sft_resumed": sft_resumed,

@@ -191,6 +191,14 @@ def test_the_second_rank_writes_only_its_own_state(results):
     assert second <= {"rng_state_1.pth", "_position_1_of_2.safetensors"}
 
 
+def test_each_rank_gets_its_share_of_the_mean_scaled_advantages(sides):
+    ranks = sides("mean_scaled")
+    groups = ranks[0]["rewards"].view(3, 4)
+    gains = groups - groups.amin(1, keepdim=True)
+    for rank, share in zip(ranks, (gains / gains.mean(1, keepdim=True) - 1).flatten().chunk(2), strict=True):
+        assert_close(rank["advantages"].sort().values, share.sort().values, atol=1e-3, rtol=0)  # TRL shuffles them
+
+
 def test_dynamic_sampling_keeps_whole_groups_across_ranks_and_resumes_exactly(sides):
     (first, second), (resumed, _) = sides("dynamic"), sides("dynamic_resumed")
     assert first["check"] == second["check"] and "prompts=4, samples=4" in first["check"]
