@@ -143,5 +143,5 @@ def assert_same(ours, stock):
     for mine, theirs in zip(ours.logs, stock.logs, strict=True):
         expected = {key: value for key, value in theirs.items() if not any(word in key for word in TIMES)}
         if DEVICE.type != "cpu" and abs(expected.get("rewards/margins", 1)) < 1e-6:
-            del expected["rewards/accuracies"]  # the policy is the reference: these count the signs of rounding errors
+            expected.pop("rewards/accuracies", None)  # at a tie, it counts the signs of rounding errors
         torch.testing.assert_close({key: mine[key] for key in expected}, expected, **CLOSE)
