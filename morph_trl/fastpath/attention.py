@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, pad, scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from morph_trl.fastpath.plan import Plan, TokenRow, plan_passes
 from morph_trl.models.layouts import attend_some
@@ -150,9 +150,10 @@ class TreeLayout:
     def _variable_length(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         """One flash-attention call for all rows. Its causal mask lines the last query up with the last key."""
         keys, bounds = self._row_keys
-        if len(keys) != len(key):  # as an embedding, whose backward pass sums a shared token's gradients in fp32
-            both = embedding(keys, torch.cat([key, value], 1).flatten(1))
-            key, value = both.view(len(keys), 2, *key.shape[1:]).unbind(1)
+        if len(keys) != len(key):
+            both = torch.cat([key, value], 1)
+            both = both.float() if both.requires_grad else both  # a shared token's gradient is a sum over many rows
+            key, value = both.index_select(0, keys).to(value.dtype).chunk(2, 1)
         longest = max(own for _, own in self.rows), max(len(path) for path, _ in self.rows)
         reach = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
         options = {"dropout_p": 0.0, "is_causal": True, "return_debug_mask": False, "scale": scale}

@@ -26,9 +26,12 @@ def runs_on(device: torch.device) -> bool:
 
 def gpu_backbone(lm: PreTrainedModel) -> Backbone | None:
     """`lm`'s backbone with its adapter as it is now, or None if the model's own modules have to run."""
-    if not runs_on(lm.device) or not direct_groups(lm, base_and_lora):
+    if not runs_on(lm.device) or not (groups := direct_groups(lm, base_and_lora)):
         return None
-    backbone = DirectBackbone(lm, partial(_project, compute_dtype(lm.base_model.norm.weight)), _norm, in_fp32=False)
+    dtype, first = compute_dtype(lm.base_model.norm.weight), groups[0][0]
+    if getattr(getattr(first, "base_layer", first), "compute_dtype", dtype) != dtype:
+        return None  # only autocast would keep such a 4-bit layer from multiplying in fp32
+    backbone = DirectBackbone(lm, partial(_project, dtype), _norm, in_fp32=False)
     return torch.autocast(lm.device.type, enabled=False)(backbone.__call__)
 
 

@@ -4,17 +4,19 @@ import os
 import warnings
 from collections.abc import Callable
 from functools import cache
+from threading import Lock
 from typing import TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from morph_trl.fastpath.agreement import TOLERANCES, relative_error
-from morph_trl.models.hardware import is_out_of_memory
 from morph_trl.utils.logging import logger
 
 SWITCH = "MORPH_TRL_CUDA_GRAPHS"
 StepFunction: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # from tokens and lengths to hidden states
+_STATELESS_HOOKS = ("morph_trl.", "transformers.", "peft.")  # casts, and what checkpointing needs
+_CAPTURING = Lock()  # the side stream and the sync debug mode belong to the whole process
 
 
 def can_capture(device: torch.device) -> bool:
@@ -23,6 +25,13 @@ def can_capture(device: torch.device) -> bool:
 
 def wants_graphs(device: torch.device) -> bool:
     return can_capture(device) and os.environ.get(SWITCH) != "0"
+
+
+def has_foreign_hooks(backbone: nn.Module) -> bool:
+    """Whether the user or another library has hooked a module. A replay would not call the hook."""
+    hooks = [hook for m in backbone.modules() for hook in (*m._forward_pre_hooks.values(), *m._forward_hooks.values())]
+    owners = (str(getattr(getattr(hook, "func", hook), "__module__", None)) for hook in hooks)  # `func`: of a partial
+    return any(not name.startswith(_STATELESS_HOOKS) for name in owners)
 
 
 class StepGraph:
@@ -60,9 +69,7 @@ class StepGraph:
             # Recorded on other tokens, so that a graph which ignores its inputs fails the comparison.
             replay = record(step, (tokens == 0).to(tokens.dtype), lengths.clone())
             error = relative_error(replay(tokens, lengths).float(), expected.float())
-        except RuntimeError as failure:
-            if is_out_of_memory(failure):
-                raise
+        except RuntimeError as failure:  # out of memory too: the eager step has just fitted
             return f"capture raised {str(failure)[:200]!r}"
         if not error <= TOLERANCES[torch.float16][0]:  # the same kernels run on both sides
             return f"a replayed step differs from the eager one by {error:.1e} of its norm"
@@ -77,12 +84,14 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 def record(step: StepFunction, tokens: Tensor, lengths: Tensor) -> StepFunction:
     """Capture `step`. The graph reads `tokens` and `lengths`, and each replay overwrites the last one's output."""
-    graph, stream, mode = torch.cuda.CUDAGraph(), _side_stream(tokens.device), torch.cuda.get_sync_debug_mode()
-    stream.wait_stream(torch.cuda.current_stream())
+    graph, stream = torch.cuda.CUDAGraph(), _side_stream(tokens.device)
     # Autocast's cached casts would outlive the graph's memory pool.
     enabled, dtype = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
-    with torch.cuda.stream(stream), torch.autocast("cuda", dtype, enabled, cache_enabled=False):
+    current = torch.cuda.current_stream(tokens.device)
+    with _CAPTURING, torch.cuda.stream(stream), torch.autocast("cuda", dtype, enabled, cache_enabled=False):
+        stream.wait_stream(current)
         torch.clear_autocast_cache()
+        mode = torch.cuda.get_sync_debug_mode()
         # A step that waits for the device cannot be captured. Find that out in the warm-up, where it is harmless.
         with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
             torch.cuda.set_sync_debug_mode("error")

@@ -93,6 +93,7 @@ def generate(
         skills: One skill or None for each prompt, for a model with a `skill_module`.
         weights: What a CPU multiplies by: "16bit", "8bit" or "exact". By default 16 bits, where that is faster.
         drafts: While few rows are running, look up continuations in their text and verify them in one pass.
+            Steps that are replayed as CUDA graphs have none.
 
     Returns:
         The token ids of each completion, ending in its stop token if it reached one.
@@ -233,7 +234,8 @@ class Sampler:
     def _batch(self, hooks: ForwardHooks, backbone: Backbone, sampling: Sampling, context: Context | None) -> Batch:
         # Routing to experts has shapes that depend on the data.
         static = hooks.is_plain and not fused_experts(self.lm) and sampling.max_new_tokens >= _GRAPH_FROM_TOKENS
-        graph = self.graph if static and self.graph and not self.graph.failure else None
+        usable = self.graph and not self.graph.failure and not graphs.has_foreign_hooks(self.lm.base_model)
+        graph = self.graph if static and usable else None
         return Batch(self.lm, hooks, backbone, sampling, self.drafts and hooks.is_plain and not graph, graph, context)
 
     @contextmanager

@@ -10,7 +10,14 @@ from contextlib import contextmanager, nullcontext
 
 from accelerate.utils import patch_environment
 
+from morph_trl.utils.types import Kwargs
+
 SWITCH = "USE_HUB_KERNELS"
+
+
+def asks_for_kernels(options: Kwargs | None) -> bool:
+    """Whether these options of `from_pretrained` do."""
+    return any((options or {}).get(name) for name in ("use_kernels", "kernel_config"))
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from transformers import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config, 
 
 from morph_trl.models.architectures import fused_experts
 from morph_trl.models.hooks import Source
-from morph_trl.models.hub_kernels import without_hub_kernels
+from morph_trl.models.hub_kernels import asks_for_kernels, without_hub_kernels
 from morph_trl.models.saved import saved_record
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
@@ -72,7 +72,7 @@ def load_quantized(
     """
     stored, asked = stored_quantization(config), options.pop("quantization_config", None)
     converts = stored and getattr(asked, "quant_method", None) == "bitsandbytes"
-    wants_kernels = bool(options.get("use_kernels"))
+    wants_kernels = asks_for_kernels(options)
     if stored in DEQUANTIZED and converts:
         logger.info(f"Converting the weights from {stored} to bitsandbytes. They pass through host memory unquantized.")
         on_host = options | {"device_map": None, "quantization_config": DEQUANTIZED[stored](dequantize=True)}

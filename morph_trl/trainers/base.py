@@ -32,7 +32,7 @@ from morph_trl.methods import METHODS
 from morph_trl.models.common import causal_lm
 from morph_trl.models.distributed import describe_launch
 from morph_trl.models.hardware import oom_advice, peak_memory
-from morph_trl.models.hub_kernels import without_hub_kernels
+from morph_trl.models.hub_kernels import asks_for_kernels, without_hub_kernels
 from morph_trl.models.loading import explained_weights
 from morph_trl.models.memory_advice import STARTUP_ADVICE, training_advice
 from morph_trl.models.new_tokens import grow_vocabulary
@@ -86,11 +86,9 @@ class MorphTrainer(CheckpointingTrainer):
         # So it is off until Trainer's own constructor creates the accelerator.
         config = init_kwargs["args"]
         self._bf16, config.bf16 = config.bf16, False
-        kernels = (config.model_init_kwargs or {}).get("use_kernels") or getattr(
-            init_kwargs["model"], "use_kernels", False
-        )
+        kernels = asks_for_kernels(config.model_init_kwargs) or getattr(init_kwargs["model"], "use_kernels", False)
         try:
-            with oom_advice(STARTUP_ADVICE), explained_weights(source), without_hub_kernels(unless=bool(kernels)):
+            with oom_advice(STARTUP_ADVICE), explained_weights(source), without_hub_kernels(unless=kernels):
                 super().__init__(**init_kwargs)
         finally:
             config.bf16 = self._bf16

@@ -204,17 +204,38 @@ def refuses(*_):
     raise RuntimeError("operation not permitted when stream is capturing")
 
 
+def runs_out_of_memory(*_):
+    raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
 def ignores_its_inputs(function, tokens, lengths):
     output = function(tokens, lengths)
     return lambda *_: output
 
 
-@pytest.mark.parametrize(("record", "reason"), [(refuses, "capture raised"), (ignores_its_inputs, "differs")])
+@pytest.mark.parametrize(
+    ("record", "reason"),
+    [(refuses, "capture raised"), (runs_out_of_memory, "out of memory"), (ignores_its_inputs, "differs")],
+)
 def test_a_graph_that_fails_or_is_wrong_gives_way_to_eager_steps(record, reason, with_graphs, monkeypatch, caplog):
     monkeypatch.setattr(graphs, "record", record)
     model = varied_model("llama").eval()
     assert generate(model, PROMPTS, Sampling(14, STOPS), batch_size=3) == expected(model, PROMPTS, 14)
     assert caplog.text.count("without CUDA graphs") == 1 and reason in caplog.text
+
+
+def test_a_users_hook_sees_every_step(with_graphs, monkeypatch):
+    monkeypatch.setattr(graphs, "record", traced)
+    model = varied_model("llama").eval()
+    shapes = watch_passes(model)
+    generate(model, PROMPTS[:1], Sampling(14, []), drafts=False)
+    assert len(shapes) == 14
+
+
+def test_the_hooks_of_checkpointing_leave_graphs_on():
+    model = with_lora(varied_model("llama"))
+    model.enable_input_require_grads()
+    assert model.get_input_embeddings()._forward_hooks and not graphs.has_foreign_hooks(model)
 
 
 def test_off_the_cpu_the_device_is_read_once_in_eight_steps(monkeypatch):

@@ -74,6 +74,8 @@ def test_a_4_bit_base_gives_the_modules_scores_and_gradients(tmp_path):
     lm = adapted(AutoModelForCausalLM.from_pretrained(tmp_path, **options))
     keep_4bit_trainable(lm)
     torch.testing.assert_close(direct(lm), modules(lm), **GRADIENTS)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        assert gpu_backbone(lm) is None
 
 
 def test_dropout_is_pefts_from_the_same_seed():
