@@ -27,8 +27,10 @@ ON_CPU = (
     "features/components/test_training.py::test_a_resumed_4_bit_run_with_pruning_ends_where_an_unbroken_one_does",
     "features/components/test_training.py::test_components_keep_their_fp32_values_on_4_bits_with_bf16",
     "features/latent/test_training.py::test_a_curriculum_resumes_exactly_and_the_saved_model_is_the_trained_one",
-    # They ask for Hub kernels, which a GPU would download.
+    # A GPU would download Hub kernels: these ask for them, or load weights that it keeps in MXFP4 or FP8.
     "models/test_hub_kernels.py",
+    "export/test_export_models.py::test_a_base_that_is_stored_in_mxfp4_is_dequantised",
+    "export/test_export_models.py::test_a_base_that_is_stored_in_fp8_is_dequantised",
     # Their expected values are computed from CPU tensors, or by a stock model on the CPU.
     "features/pruning/",
     "features/components/test_config.py",
