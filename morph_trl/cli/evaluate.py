@@ -19,7 +19,16 @@ from morph_trl.evaluation.ranks import across_ranks
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.types import JsonDict
 
-WITHOUT_TASK = ("split", "dataset_config", "columns", "encoding", "skip_broken", "template", "skip_base")
+WITHOUT_TASK = (
+    "split",
+    "dataset_config",
+    "columns",
+    "encoding",
+    "skip_broken",
+    "template",
+    "skip_base",
+    "reward_funcs",
+)
 
 
 def main(argv: list[str]) -> int:
@@ -36,6 +45,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--output", metavar="FILE", type=expanduser, help="write every row, with its completion and score, as JSONL"
     )
+    parser.add_argument("--metric", metavar="NAME", help="the headline metric, on which the comparison concludes")
     add_model_flags(parser, samples=1)
     add_tool_flags(parser)
     parser.add_argument(
@@ -58,6 +68,9 @@ def main(argv: list[str]) -> int:
     own.add_argument("--split", help="the split of a Hub dataset or a folder (default: test)")
     add_reading_flags(own)
     own.add_argument("--template", help="as in training (default: none after training on raw strings, else auto)")
+    own.add_argument(
+        "--reward_funcs", nargs="+", action="extend", metavar="NAME", help="grade by these, as in GRPO, not by answers"
+    )
     own.add_argument("--skip_base", action="store_true", help="do not evaluate the model that MODEL was trained from")
     args = parse_with_data(parser, argv, [model, second], "held-out rows: a file, a folder or a Hub id")
     emit(lambda: _run(args), show_evaluation, args.json)

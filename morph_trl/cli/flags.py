@@ -16,6 +16,7 @@ def add_task_flags(parser: argparse.ArgumentParser, required: bool) -> None:
 
 def add_model_flags(parser: argparse.ArgumentParser, samples: int) -> None:
     parser.add_argument("--limit", type=int, metavar="N", help="use only the first N prompts")
+    parser.add_argument("--sample", type=int, metavar="N", help="use only N prompts, drawn with --seed")
     parser.add_argument("--samples", type=int, default=samples, help=f"completions a prompt (default: {samples})")
     parser.add_argument("--temperature", type=float, help="default: 0 (greedy) for one sample, 1 for several")
     parser.add_argument("--max_new_tokens", type=int, help="default: the task's")

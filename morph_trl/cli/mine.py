@@ -11,7 +11,7 @@ from morph_trl.evaluation.ranks import across_ranks
 from morph_trl.utils.types import JsonDict
 
 _FLAGS = (
-    *("samples", "limit", "min_gap", "format", "temperature", "max_new_tokens", "batch_size", "seed"),
+    *("samples", "limit", "sample", "min_gap", "format", "temperature", "max_new_tokens", "batch_size", "seed"),
     *("keep_unfinished", "dry_run", "dtype", "load_in_4bit", "trust_remote_code"),
 )
 

@@ -6,11 +6,12 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from morph_trl.evaluation.completions import Decoding, limit_rows
+from morph_trl.evaluation.completions import Decoding
 from morph_trl.evaluation.ranks import across_ranks
 from morph_trl.evaluation.references import References
 from morph_trl.evaluation.results import Evaluation
 from morph_trl.evaluation.running import evaluate
+from morph_trl.evaluation.selection import limit_rows
 from morph_trl.models.distributed import check_shardable
 from morph_trl.tasks.base import Task
 from morph_trl.utils.errors import unknown

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from morph_trl.data.chat import set_default_system, split_default_system
 from morph_trl.data.defaults import default_kwargs, set_default_kwargs
 from morph_trl.data.templates import apply_template, encode_prompt, stop_token_ids, text_and_end
 from morph_trl.evaluation.hooks import evaluation_features, feature_names
@@ -16,7 +17,7 @@ from morph_trl.rewards.completions import open_reasoning_tag
 from morph_trl.tasks.base import Task
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
-from morph_trl.utils.types import EvalRows, Model, Row, Tokenizer
+from morph_trl.utils.types import Model, Row, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -64,18 +65,6 @@ class Sample:
     metrics: dict[str, float] = field(default_factory=dict)
 
 
-def limit_rows(rows: EvalRows, limit: int | None) -> list[Row]:
-    """The first `limit` rows of a dataset, or all of them."""
-    if limit is not None and limit < 1:
-        raise MorphError(f"limit must be at least 1, not {limit}.")
-    if not len(rows):
-        raise MorphError("There are no rows to generate for. Check the data.")
-    if limit is not None and limit < len(rows):
-        logger.info(f"Using the first {limit:,} of {len(rows):,} rows.")
-        return [rows[index] for index in range(limit)]
-    return list(rows)
-
-
 def with_template(tokenizer: Tokenizer, name: str | None) -> Tokenizer:
     """The tokenizer if it has a chat template; else a copy with the template `name`."""
     if tokenizer.chat_template:
@@ -89,7 +78,10 @@ def with_template(tokenizer: Tokenizer, name: str | None) -> Tokenizer:
 
 
 def with_trained_defaults(tokenizer: Tokenizer, trained: Tokenizer) -> Tokenizer:
-    """A baseline's tokenizer, or a copy that has the template kwargs saved with the model it is compared to."""
+    """A baseline's tokenizer, or a copy that has the template kwargs and system message of the trained model."""
+    system = split_default_system(trained.chat_template)[0]
+    if system is not None and tokenizer.chat_template and split_default_system(tokenizer.chat_template)[0] is None:
+        set_default_system(tokenizer := deepcopy(tokenizer), system)
     own = default_kwargs(tokenizer)
     if missing := {name: value for name, value in default_kwargs(trained).items() if name not in own}:
         set_default_kwargs(tokenizer := deepcopy(tokenizer), missing)

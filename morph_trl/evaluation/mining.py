@@ -13,12 +13,13 @@ from tqdm.auto import tqdm
 
 from morph_trl.data.attachments import ATTACHMENTS
 from morph_trl.data.hooks import attached_digests
-from morph_trl.evaluation.completions import Decoding, limit_rows, with_template
+from morph_trl.evaluation.completions import Decoding, with_template
 from morph_trl.evaluation.files import json_lines
 from morph_trl.evaluation.hooks import evaluation_features, feature_names
 from morph_trl.evaluation.journal import COUNTS, FORMATS, Journal
 from morph_trl.evaluation.ranks import broadcast_from_main, shard_and_gather, shard_count
 from morph_trl.evaluation.running import generate_and_grade
+from morph_trl.evaluation.selection import limit_rows
 from morph_trl.fastpath.sampler import keeping_packed_weights
 from morph_trl.rewards.completions import strip_reasoning
 from morph_trl.rewards.signal import CHECKED_PROMPTS, Signal
@@ -40,6 +41,7 @@ class Miner:
         model_id: Identifies the weights. A job does not resume under another id.
         samples: Completions per prompt.
         limit: Use only the first `limit` prompts.
+        sample: Use only this many prompts, drawn with `seed`.
         min_gap: The smallest reward difference of a preference pair.
         format: "dpo" for best-against-worst pairs, "sft" for correct completions, or "labelled" for a verifier.
         temperature: Defaults to 0 (greedy) for one sample, and to 1 for several.
@@ -58,6 +60,7 @@ class Miner:
         model_id: str,
         samples: int = 8,
         limit: int | None = None,
+        sample: int | None = None,
         min_gap: float = 0.0,
         format: str = "dpo",
         temperature: float | None = None,
@@ -76,7 +79,7 @@ class Miner:
             raise MorphError(f"min_gap is for pairs, and the {format} format has none. Leave it out.")
         self.task, self.format, self.min_gap, self.keep_unfinished = task, format, min_gap, keep_unfinished
         self.decoding = Decoding.of(task, samples, temperature, max_new_tokens, batch_size, seed)
-        rows = limit_rows(task.rows("train") if rows is None else rows, limit)
+        rows = limit_rows(task.rows("train") if rows is None else rows, limit, sample, seed)
         size = max(1, batch_size // samples)
         self.batches = [rows[start : start + size] for start in range(0, len(rows), size)]
         attached = "".join(value for row in rows for value in attached_digests(row)).encode()

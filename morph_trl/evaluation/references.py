@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import asdict, replace
 from functools import partial
+from statistics import median
 from typing import Any
 
 from sacrebleu.metrics import CHRF
@@ -19,7 +20,7 @@ from morph_trl.data.masks import IGNORE
 from morph_trl.data.settings import Settings
 from morph_trl.data.summary import PHRASES
 from morph_trl.data.templates import TEMPLATES, apply_template, is_named, wraps_prompts
-from morph_trl.evaluation.completions import Decoding, context_length, limit_rows, with_template, with_trained_defaults
+from morph_trl.evaluation.completions import Decoding, context_length, with_template, with_trained_defaults
 from morph_trl.evaluation.grading import warn_of_missing_answers
 from morph_trl.evaluation.hooks import (
     NO_OPTIONS,
@@ -33,6 +34,7 @@ from morph_trl.evaluation.measures import VERIFIER
 from morph_trl.evaluation.ranks import shard_and_gather
 from morph_trl.evaluation.results import Evaluation
 from morph_trl.evaluation.running import generate_and_grade, load_verifier
+from morph_trl.evaluation.selection import limit_rows
 from morph_trl.fastpath.sampling import mixed_dtype_autocast, non_finite_error
 from morph_trl.fastpath.scoring import sequence_log_probs
 from morph_trl.rewards.completions import Completion, answer_of, text_of
@@ -42,6 +44,7 @@ from morph_trl.utils.logging import logger
 from morph_trl.utils.types import EvalRows, Model, Row, Tokenizer
 
 MAX_NEW_TOKENS_CAP = 1024
+_SHORT_ANSWER = 8  # tokens
 
 
 class References(Task):
@@ -51,6 +54,7 @@ class References(Task):
         examples: The rows in SFT's format, for the loss.
         questions: For each example, the `prompt` and `reference` of its last answer; None if it has no answer in text.
         labelled: The answers that have a correctness label, for a verifier to score.
+        metric_names: `exact_match` and `chrf`, the headline first.
     """
 
     name = "references"
@@ -86,9 +90,17 @@ class References(Task):
         self.questions = [answer and _question(answer) for answer in answers]
         labelled = ((_last_answer(_sft_example(row, wrap)), _label(row)) for row in rows if _label(row) is not None)
         self.labelled = [answer | {"solved": right} for answer, right in labelled if answer]
+        self.metric_names = ["exact_match", "chrf"][:: 1 if self._has_exact_answers() else -1]
         self.max_new_tokens = min(longest * 3 // 2 + 8, MAX_NEW_TOKENS_CAP)
         for feature in features:
             feature.setup_references(self)
+
+    def _has_exact_answers(self) -> bool:
+        """Whether the answers are short, or come from a small set, as labels do: a near miss is then simply wrong."""
+        if not (answers := [row["reference"] for row in self.rows()]):
+            return False
+        lengths = map(len, self.trained_tokenizer(answers, add_special_tokens=False)["input_ids"])
+        return median(lengths) <= _SHORT_ANSWER or 2 * len(set(answers)) <= len(answers)
 
     def _match_training(self, answers: list[Row]) -> int:
         """Give each row the `chat_template_kwargs` that SFT renders it with, which may set `enable_thinking`.
@@ -119,7 +131,8 @@ class References(Task):
 
     def metrics(self, completions: Sequence[Completion], **columns: Any) -> dict[str, list[float | None]]:
         matches: list[float | None] = [float(match or 0) for match in self.correct(completions, **columns)]
-        return {"chrf": self.reward(completions, **columns), "exact_match": matches}
+        found = {"chrf": self.reward(completions, **columns), "exact_match": matches}
+        return {name: found[name] for name in self.metric_names}
 
     def correct(self, completions: Sequence[Completion], **columns: Any) -> list[bool | None]:
         pairs = zip(map(text_of, completions), columns["reference"], strict=True)
@@ -133,7 +146,7 @@ class References(Task):
         if self.named_template in TEMPLATES and not apply_template(
             copy := deepcopy(tokenizer), self.named_template, True
         ):
-            return copy
+            return with_trained_defaults(copy, self.trained_tokenizer)
         tokenizer = with_trained_defaults(tokenizer, self.trained_tokenizer)
         has_turns = any("messages" in example or isinstance(example.get("prompt"), list) for example in self.examples)
         if tokenizer.chat_template or not has_turns:
@@ -143,7 +156,7 @@ class References(Task):
             copy = deepcopy(tokenizer)
             copy.chat_template = self.trained_tokenizer.chat_template
             return copy
-        return with_template(tokenizer, None)
+        return with_trained_defaults(with_template(tokenizer, None), self.trained_tokenizer)
 
     def evaluate(
         self, model: Model, tokenizer: Tokenizer, decoding: Decoding, loss: bool = True, ablations: Ablations = None
@@ -173,7 +186,7 @@ class References(Task):
             if self.questions[index] is None:
                 prompt = example.get("text") or example.get("messages") or example.get("prompt")
                 row = {"prompt": prompt, "prompt_id": index, "completion": "", "score": None, "finished": None}
-                rows.append(row | {"metrics": dict.fromkeys(["chrf", "exact_match"] if prompted_ids else [])})
+                rows.append(row | {"metrics": dict.fromkeys(self.metric_names if prompted_ids else [])})
         for row in rows if loss else []:
             row["metrics"]["loss"], row["loss_tokens"] = losses.get(row["prompt_id"], (None, 0))
         rows.sort(key=lambda row: row["prompt_id"])

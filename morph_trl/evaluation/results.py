@@ -1,7 +1,7 @@
 """An evaluation's rows and metrics, and the paired comparison of two evaluations."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
@@ -10,10 +10,12 @@ from morph_trl.evaluation.files import json_lines, write_output
 from morph_trl.evaluation.intervals import interval, paired_interval, paired_percentile_interval, percentile_interval
 from morph_trl.evaluation.measures import Measure, measures
 from morph_trl.feature import FUNCTIONS
-from morph_trl.utils.errors import MorphError
+from morph_trl.utils.errors import MorphError, unknown
+from morph_trl.utils.logging import logger
 from morph_trl.utils.types import JsonDict, Row
 
 VERSION = 1
+_LOWER_IS_BETTER = ("loss", "repeated_trigrams", "tool_errors")
 
 
 @dataclass
@@ -45,11 +47,19 @@ class Evaluation:
     @property
     def unjudged(self) -> int:
         """The number of rows that lack the headline metric. They count neither for nor against the model."""
-        return sum(next(iter(row["metrics"].values()), None) is None for row in self.rows)
+        chosen = self.settings.get("metric")
+        return sum(row["metrics"].get(chosen, next(iter(row["metrics"].values()), None)) is None for row in self.rows)
+
+    def with_headline(self, metric: str | None) -> "Evaluation":
+        """This evaluation with `metric` first. An unknown name only warns, since the work is done by then."""
+        if metric and metric not in self._measures:
+            logger.warning(f"{unknown('metric', metric, self._measures)} The headline stays as it is.")
+        return replace(self, settings=self.settings | {"metric": metric}) if metric in self._measures else self
 
     @cached_property
     def _measures(self) -> dict[str, Measure]:
-        return measures(self.rows, self.labelled)
+        found = measures(self.rows, self.labelled)
+        return dict(sorted(found.items(), key=lambda item: item[0] != self.settings.get("metric")))
 
     @cached_property
     def metrics(self) -> dict[str, JsonDict]:
@@ -151,9 +161,9 @@ def conclusion(differences: dict[str, JsonDict], before: str, after: str) -> str
     if entry["direction"] == "unclear":
         return f"No clear difference between {after} and {before}: {evidence}."
     reward = differences.get("reward", entry)
-    if name != "loss" and reward["direction"] not in (entry["direction"], "unclear"):
+    if name not in _LOWER_IS_BETTER and reward["direction"] not in (entry["direction"], "unclear"):
         return f"The measures disagree on {after} against {before}: the reward is {reward['verdict']}, but {evidence}."
-    better = (entry["direction"] == "higher") != (name == "loss")
+    better = (entry["direction"] == "higher") != (name in _LOWER_IS_BETTER)
     subject = after[0].upper() + after[1:] if after.startswith(("the model ", "validation ")) else after
     return f"{subject} is {'better' if better else 'worse'} than {before}: {evidence}."
 

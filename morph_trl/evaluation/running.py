@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, replace
 from os import PathLike
 
-from morph_trl.evaluation.completions import Decoding, Sample, complete, limit_rows, reopen_reasoning, with_template
+from morph_trl.evaluation.completions import Decoding, Sample, complete, reopen_reasoning, with_template
 from morph_trl.evaluation.grading import grade, source_columns, summarise
 from morph_trl.evaluation.hooks import (
     NO_OPTIONS,
@@ -20,6 +20,7 @@ from morph_trl.evaluation.hooks import (
 from morph_trl.evaluation.measures import VERIFIER
 from morph_trl.evaluation.ranks import shard_and_gather, shard_rank
 from morph_trl.evaluation.results import Evaluation
+from morph_trl.evaluation.selection import limit_rows
 from morph_trl.evaluation.translation import truncate_sources
 from morph_trl.tasks.base import Task
 from morph_trl.tasks.translation import Translation
@@ -33,6 +34,8 @@ def evaluate(
     rows: EvalRows | None = None,
     *,
     limit: int | None = None,
+    sample: int | None = None,
+    metric: str | None = None,
     samples: int = 1,
     temperature: float | None = None,
     max_new_tokens: int | None = None,
@@ -51,6 +54,8 @@ def evaluate(
         task: Provides the prompts, the grader and the metrics.
         rows: The rows to evaluate on. Defaults to the task's test split.
         limit: Use only the first `limit` rows.
+        sample: Use only this many rows, drawn with `seed`.
+        metric: The headline metric, on which comparisons conclude. Defaults to the task's first.
         samples: Completions per prompt. More than one adds pass@k and the majority vote.
         temperature: Defaults to 0 (greedy) for one sample, and to 1 for several.
         max_new_tokens: Defaults to the task's.
@@ -68,7 +73,7 @@ def evaluate(
     decoding = Decoding.of(task, samples, temperature, max_new_tokens, batch_size, seed)
     options = FeatureOptions(verifier, ablations, tools, max_tool_calls)
     features = evaluation_features(feature_names(options, model=model), options)
-    selected = limit_rows(task.rows("test") if rows is None else rows, limit)
+    selected = limit_rows(task.rows("test") if rows is None else rows, limit, sample, seed)
     tokenizer = with_template(tokenizer, task.template)
     for feature in features:
         feature.check(())
@@ -78,7 +83,7 @@ def evaluate(
         feature.after_evaluation(
             model, evaluation, lambda: _evaluate_once(model, tokenizer, task, selected, decoding, plain)
         )
-    return evaluation
+    return evaluation.with_headline(metric)
 
 
 def _evaluate_once(

@@ -11,6 +11,7 @@ from morph_trl.methods import METHODS
 from morph_trl.models.hooks import FEATURE_FILES, Source, features_named
 from morph_trl.models.record import RECORD, read_record
 from morph_trl.utils.digests import digest, digest_files
+from morph_trl.utils.logging import logger
 from morph_trl.utils.types import JsonDict
 
 
@@ -56,6 +57,16 @@ def saved_record(path: Source) -> JsonDict:
 def base_of(path: Source) -> str | None:
     """The pretrained model that `path` descends from, if known."""
     return adapter_base(path) or saved_record(path).get("base_model")
+
+
+def start_of(path: Source) -> str | None:
+    """The fine-tuned model that training continued to make `path`, if that is still as it was."""
+    if not (start := saved_record(path).get("continued")):
+        return None
+    if fingerprint(start["model"]) == start["fingerprint"]:
+        return start["model"]
+    logger.warning(f"{path} was trained from {start['model']}, which has changed or is gone. Using its base.")
+    return None
 
 
 def base_revision(path: Source) -> str | None:

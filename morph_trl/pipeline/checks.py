@@ -12,7 +12,7 @@ from morph_trl.export.merge import check_dtype
 from morph_trl.methods import METHODS
 from morph_trl.models.base_digest import check_base
 from morph_trl.models.saved import adapter_base
-from morph_trl.pipeline.evaluate import check_evaluation_options
+from morph_trl.pipeline.eval_stage import check_evaluation_options
 from morph_trl.pipeline.inputs import gather_inputs
 from morph_trl.pipeline.policy import check_model, starting_model
 from morph_trl.pipeline.rounds import ROUNDS
@@ -97,6 +97,10 @@ def _check_training(step: Step, model: ModelInfo | None, mined: str | None, fold
 
 
 def _check_same_prompts(step: Step, baseline: Step) -> None:
-    ours, theirs = (side.task().rows("test")["prompt"] for side in (step, baseline))
+    ours, theirs = (
+        side.task().rows("test")["prompt"] if side.has_task else [side.settings["data"]] for side in (step, baseline)
+    )
     if any(one != other for one, other in zip(ours, theirs, strict=False)):
-        raise MorphError(f"{baseline.name} has other prompts, so `against` cannot pair them. Give both the same task.")
+        raise MorphError(
+            f"{baseline.name} has other prompts, so `against` cannot pair them. Give both the same task or data."
+        )

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
-from inspect import signature
-from pathlib import Path
-from pkgutil import resolve_name
-from types import UnionType
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from datasets import Dataset
 
@@ -17,34 +14,26 @@ from morph_trl.data.attachment_checks import with_files_checked
 from morph_trl.data.attachments import ATTACHMENTS
 from morph_trl.data.holdout import Holdout
 from morph_trl.data.read import checked_dataset, read_source
-from morph_trl.evaluation.completions import Decoding, limit_rows, with_template, with_trained_defaults
+from morph_trl.evaluation.completions import Decoding, with_template, with_trained_defaults
 from morph_trl.evaluation.files import check_output, json_lines, write_output
 from morph_trl.evaluation.hooks import EvaluationFeature, FeatureOptions, check_rows, evaluation_features, feature_names
 from morph_trl.evaluation.mining import Miner
 from morph_trl.evaluation.references import References
 from morph_trl.evaluation.results import Evaluation, compare, conclusion
+from morph_trl.evaluation.rewarded import Rewarded
 from morph_trl.evaluation.running import evaluate
-from morph_trl.feature import FUNCTIONS
+from morph_trl.evaluation.selection import limit_rows
 from morph_trl.models import loading
-from morph_trl.models.saved import base_of, fingerprint, saved_components, saved_record, saved_template
+from morph_trl.models.saved import base_of, fingerprint, saved_components, saved_record, saved_template, start_of
+from morph_trl.stage.recipes import read_columns
 from morph_trl.tasks import get_task
 from morph_trl.tasks.base import Task
 from morph_trl.tasks.questions import QuestionTask
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
-from morph_trl.utils.types import JsonDict, Model, Tokenizer
-
-if TYPE_CHECKING:
-    from morph_trl.pipeline.spec import Step
-    from morph_trl.stage.hooks import ModelInfo
+from morph_trl.utils.types import Json, JsonDict, Model, Row, Tokenizer
 
 Evaluator = Callable[["Model", "Tokenizer"], Evaluation]
-_DECODING = ("samples", "temperature", "max_new_tokens", "batch_size", "seed")
-_OPTION_TYPES: dict[str, type | UnionType] = {
-    **dict.fromkeys(("limit", "samples", "max_new_tokens", "batch_size", "seed"), int),
-    **dict.fromkeys(("temperature", "min_gap"), int | float),
-    "keep_unfinished": bool,
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,28 +41,31 @@ class EvalRequest:
     """One model or two, and the command's flags. `reading` holds options of `read_source`."""
 
     models: list[str]
-    task: str | None
-    task_options: JsonDict
-    data: str | list[str] | None
-    split: str | None
-    reading: JsonDict
-    template: str | None
-    held_out: bool
-    skip_base: bool
-    limit: int | None
-    samples: int
-    temperature: float | None
-    max_new_tokens: int | None
-    batch_size: int
-    seed: int
-    verifier: str | None
-    ablations: list[str] | None
-    tools: list[str] | None
-    max_tool_calls: int | None
-    dtype: str | None
-    load_in_4bit: bool | None
-    trust_remote_code: bool
-    output: str | None
+    task: str | None = None
+    task_options: JsonDict = field(default_factory=dict)
+    data: str | list[str] | None = None
+    split: str | None = None
+    reading: JsonDict = field(default_factory=dict)
+    template: str | None = None
+    held_out: bool = False
+    skip_base: bool = False
+    reward_funcs: list[str] | None = None
+    metric: str | None = None
+    limit: int | None = None
+    sample: int | None = None
+    samples: int = 1
+    temperature: float | None = None
+    max_new_tokens: int | None = None
+    batch_size: int = 64
+    seed: int = 0
+    verifier: str | None = None
+    ablations: list[str] | None = None
+    tools: list[str] | None = None
+    max_tool_calls: int | None = None
+    dtype: str | None = None
+    load_in_4bit: bool | None = None
+    trust_remote_code: bool = False
+    output: str | None = None
 
     @property
     def options(self) -> FeatureOptions:
@@ -85,6 +77,10 @@ class EvalRequest:
 
     def decoding(self, task: Task) -> Decoding:
         return Decoding.of(task, self.samples, self.temperature, self.max_new_tokens, self.batch_size, self.seed)
+
+    def select(self, rows: Dataset, trained: str) -> list[Row]:
+        """The `rows` to evaluate on. `trained` is the model whose `held_out` questions count."""
+        return limit_rows(_held_out(rows, trained) if self.held_out else rows, self.limit, self.sample, self.seed)
 
     def tokenizer(self, name: str) -> Tokenizer:
         return loading.load_tokenizer(name, trust_remote_code=self.trust_remote_code)
@@ -98,9 +94,12 @@ def evaluate_saved(request: EvalRequest) -> JsonDict:
     tokenizers = list(map(request.tokenizer, names))
     for feature in request.features():
         feature.check(names)
-    names, evaluator = _on_task(request, tokenizers) if request.task else _on_references(request, tokenizers[-1])
+    if request.task:
+        evaluator = _on_task(request, tokenizers)
+    else:
+        evaluator, names = evaluator_without_task(request, tokenizers[-1]), _with_baseline(request, tokenizers[-1])
 
-    *others, last = (_evaluate_one(name, evaluator, request) for name in names)
+    *others, last = (_evaluate_one(name, evaluator, request).with_headline(request.metric) for name in names)
     result, rows = {"model": names[-1], **last.to_json()}, last.rows
     if others:
         (first,) = others
@@ -114,25 +113,29 @@ def evaluate_saved(request: EvalRequest) -> JsonDict:
     return result
 
 
-def _on_task(request: EvalRequest, tokenizers: list[Tokenizer]) -> tuple[list[str], Evaluator]:
+def _on_task(request: EvalRequest, tokenizers: list[Tokenizer]) -> Evaluator:
     names, task = request.models, get_task(str(request.task), **request.task_options)
-    decoding = request.decoding(task)
+    request.decoding(task)  # validates them
     if request.held_out and (not isinstance(task, QuestionTask) or task.instruction):
         raise MorphError(f"--held_out finds questions by their words, and the {task.name} task adds words of its own.")
-    rows = task.rows("test")
-    rows = limit_rows(_held_out(rows, request.verifier or names[-1]) if request.held_out else rows, request.limit)
+    rows = request.select(task.rows("test"), request.verifier or names[-1])
     for name, tokenizer in zip(names, tokenizers, strict=True):
         check_rows(saved_components(name), rows)
         for feature in request.features(tokenizer=tokenizer, task=task, rows=rows):
             feature.prepare_rows(with_template(tokenizer, task.template), task, rows)
-    settings = vars(decoding) | {
+    return _grading(request, task, rows, tokenizers[-1])
+
+
+def _grading(request: EvalRequest, task: Task, rows: list[Row], trained: Tokenizer) -> Evaluator:
+    settings = vars(request.decoding(task)) | {
         name: getattr(request, name) for name in ("verifier", "ablations", "tools", "max_tool_calls")
     }
 
     def evaluator(model: Model, tokenizer: Tokenizer) -> Evaluation:
-        return evaluate(model, with_trained_defaults(tokenizer, tokenizers[-1]), task, rows, **settings)
+        prompted = with_trained_defaults(with_template(tokenizer, task.template), trained)
+        return evaluate(model, prompted, task, rows, **settings)
 
-    return names, evaluator
+    return evaluator
 
 
 def _held_out(rows: Dataset, name: str) -> Dataset:
@@ -143,41 +146,66 @@ def _held_out(rows: Dataset, name: str) -> Dataset:
     return held
 
 
-def _on_references(request: EvalRequest, trained: Tokenizer) -> tuple[list[str], Evaluator]:
+def read_rows(request: EvalRequest, opened: Sequence[str] = ()) -> Dataset:
+    """The rows of `data`, under the `columns` of the model's training if it has those. `opened` name files."""
+    reading = {"split": request.split or ("train" if request.held_out else "test"), **request.reading}
+
+    def read(**changes: Json) -> Dataset:
+        source = with_files_checked(read_source(str(request.data), **reading | changes), reading["skip_broken"], opened)
+        return checked_dataset(source, reading["encoding"])
+
+    settings = saved_record(request.models[-1]).get("settings", {}) if request.models else {}
+    if not reading["columns"] and (columns := read_columns(settings.get("columns"))):
+        with suppress(MorphError):
+            dataset = read(columns=columns)
+            logger.info(f"Reading the columns as in training: {columns}.")
+            return dataset
+    return read()
+
+
+def evaluator_without_task(request: EvalRequest, trained: Tokenizer) -> Evaluator:
+    """Grades by `reward_funcs`, or else against the rows' own answers. `trained` is the last model's tokenizer."""
     names, features = request.models, request.features()
     components = list(map(saved_components, names))
-    reading = {"split": request.split or ("train" if request.held_out else "test"), **request.reading}
     opened = [column for own in components for feature in features for column in feature.attachment_columns(own)]
-    dataset = checked_dataset(
-        with_files_checked(read_source(str(request.data), **reading), reading["skip_broken"], opened),
-        reading["encoding"],
-    )
+    dataset = read_rows(request, opened)
     for column in sorted(set(ATTACHMENTS).intersection(opened) - {*dataset.column_names}):
         hint = f" To show it `{column[:-1]}`, give --columns '{{{column}: {column[:-1]}}}'."
         logger.warning(
             f"The model reads `{column}`, and no row has that.{hint * (column[:-1] in dataset.column_names)}"
         )
-    template = request.template or "auto"
+    template, record = request.template or "auto", saved_record(names[-1])
     if not request.template and saved_template(names[-1]) == "none":
         template = "none"
         logger.info(f"{names[-1]} was trained on raw strings, so plain prompts stay raw. --template changes that.")
     for feature in features:
-        dataset = feature.prepare_dataset(dataset, saved_record(names[-1]))
-    rows = _held_out(dataset, names[-1]) if request.held_out else dataset
-    references = References(rows, trained, template, request.limit, request.options)
+        dataset = feature.prepare_dataset(dataset, record)
+    rows = request.select(dataset, names[-1])
+    if request.reward_funcs:
+        task = Rewarded(rows, request.reward_funcs, trained, template)
+        task.template = template
+        task.max_new_tokens = record.get("resolved_settings", {}).get("max_completion_length") or task.max_new_tokens
+        return _grading(request, task, task.rows(), trained)
+    references = References(rows, trained, template, options=request.options)
     for own in components:
         for feature in features:
             feature.check_rows(own, references.examples)
     decoding = request.decoding(references)
+    return lambda model, tokenizer: references.evaluate(model, tokenizer, decoding, ablations=request.ablations)
+
+
+def _with_baseline(request: EvalRequest, trained: Tokenizer) -> list[str]:
+    """The models to evaluate. A single one is compared with the model that its training started from."""
+    names = request.models
     if len(names) == 1 and not request.skip_base:
-        if base := base_of(names[0]):
+        if base := start_of(names[0]) or base_of(names[0]):
             names = [base, *names]
         else:
             logger.info(f"{names[0]} names no model that it was trained from. To compare, give that model first.")
     for name in names[:-1]:
         if not request.tokenizer(name).get_vocab().items() <= trained.get_vocab().items():
             logger.warning("The two models have different tokenizers, so their losses per token do not compare.")
-    return names, lambda model, tokenizer: references.evaluate(model, tokenizer, decoding, ablations=request.ablations)
+    return names
 
 
 def _evaluate_one(name: str, evaluator: Evaluator, request: EvalRequest) -> Evaluation:
@@ -215,37 +243,3 @@ def mine_saved(
         )
     signal = {"signal": asdict(miner.check(model, tokenizer))} if dry_run or not miner.journal.batches else {}
     return {"output": output, **({} if dry_run else miner.run(model, tokenizer)), **signal}
-
-
-def check_evaluation_options(step: Step, models: Mapping[str, ModelInfo], folder: Path) -> None:
-    """Before a pipeline runs, validate any stage's `verifier`, and the options of an `eval` or `mine` stage.
-
-    Args:
-        step: The stage.
-        models: By name, the starting model and those that earlier stages will save.
-        folder: The pipeline's output folder.
-    """
-    if verifier := str(step.settings.get("verifier") or ""):
-        check_judge = resolve_name(FUNCTIONS["check_judge"])
-        if name := next((name for name in models if (folder / name).resolve() == Path(verifier).resolve()), None):
-            check_judge(f"The model of {name}", components=models[name].components)
-        else:
-            check_judge(verifier)
-    if step.kind not in ("eval", "mine"):
-        return
-    task, options, mining = step.task(), step.options(), step.kind == "mine"
-    for key, value in options.items():
-        if value is not None and not isinstance(value, _OPTION_TYPES.get(key, object)):
-            raise MorphError(f"`{key}` cannot be {value!r}.")
-    if components := models[str(step.source)].components:
-        check_rows(components, task.rows("train" if mining else "test"))
-    if step.round:
-        step.round.validation_rows(task)
-    if mining:
-        Miner(task, folder / "_unwritten.jsonl", model_id="", **options)
-        return
-    limit_rows(task.rows("test"), options.get("limit"))
-    own = FeatureOptions(**{key: options.get(key) for key in ("ablations", "tools", "max_tool_calls")})
-    evaluation_features(feature_names(own), own)  # their constructors validate the options
-    defaults = signature(evaluate).parameters
-    Decoding.of(task, **{key: options.get(key, defaults[key].default) for key in _DECODING})

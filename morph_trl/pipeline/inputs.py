@@ -1,5 +1,6 @@
 """Reading, splitting, checking and summarizing a training stage's data, before any weights load."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainingArgu
 
 from morph_trl.data.attachment_checks import with_files_checked, with_rows_checked
 from morph_trl.data.attachments import ATTACHMENTS
-from morph_trl.data.chat import set_default_system
+from morph_trl.data.chat import edit_template, set_default_system, split_default_system
 from morph_trl.data.holdout import Holdout, sample_indices
 from morph_trl.data.prepare import prepare
 from morph_trl.data.read import checked_dataset, read_source, read_stream
@@ -142,7 +143,13 @@ def _choose_template(stage: Stage, tokenizer: PreTrainedTokenizerBase) -> None:
 
 def _apply_system_prompt(stage: Stage, train: Rows, tokenizer: PreTrainedTokenizerBase) -> list[str]:
     """Put `system_prompt` in the template, where evaluation, `chat` and later stages find it. Returns notes."""
-    if not (text := stage.data.system_prompt) or not (rows := first_rows(train)):
+    text, inherited = stage.data.system_prompt, split_default_system(tokenizer.chat_template)[0]
+    if inherited is not None and text is None:
+        return [f"rows with no system message get the starting model's: {inherited!r}. `system_prompt ''` removes it"]
+    if inherited is not None and not text:
+        edit_template(tokenizer, lambda template: split_default_system(template)[1])
+        return [f"the starting model's system message is removed: {inherited!r}"]
+    if not text or not (rows := first_rows(train)):
         return []
     template, had_one = stage.args.template, bool(tokenizer.chat_template)
     turns = any(isinstance(row.get(column), list) for row in rows for column in TEXT_COLUMNS)
@@ -221,3 +228,15 @@ def _hold_out_and_sample(stage: Stage, inputs: Inputs) -> np.ndarray | None:
         return None
     inputs.train = rows.select(indices)
     return indices
+
+
+def limit_held_out(stage: Stage, inputs: Inputs) -> None:
+    """With `max_rows`, evaluate on `eval_fraction` of that many rows. The run's identity covers all held-out ones."""
+    data, rows = stage.data, inputs.held_out
+    if not (data.eval_fraction and data.max_rows and isinstance(rows, Dataset)):
+        return
+    wanted = max(round(data.max_rows * data.eval_fraction / (1 - data.eval_fraction)), 1)
+    if wanted < len(rows):
+        with suppress(MorphError):  # too few distinct prompts to leave one out
+            inputs.held_out = rows.select(Holdout.split(rows, wanted / len(rows), stage.args.seed)[1].nonzero()[0])
+            logger.info(f"Evaluating on {len(inputs.held_out):,} of the {len(rows):,} held-out rows: `max_rows`.")

@@ -72,7 +72,7 @@ def close_pipeline(pipeline: "Pipeline", evaluations: dict[str, "StageRecord"]) 
             "this model" if step.source == last.name else f"after {step.source}" if step.source in makers else "start"
         )
         if evaluation := evaluations[step.name].evaluation:
-            rows += evaluated(evaluation, f"{_TESTED} {str(step.settings['task']).rpartition(':')[2]}", model)
+            rows += evaluated(evaluation, f"{_TESTED} {_test_name(step)}", model)
     folder = pipeline.folder / last.name
     record = saved_record(folder)
     measured = rows + [row for row in record.get("measured", ()) if _TESTED not in row["on"]]
@@ -99,3 +99,8 @@ def _repository(settings: JsonDict, folder: Path) -> Repository:
 
 def _push(step: "Step", folder: Path, repository: Repository) -> None:
     push(folder, repository, trust_remote_code=bool(step.settings.get("trust_remote_code")))
+
+
+def _test_name(step: "Step") -> str:
+    """Without a module's or a folder's name, since the card may be published."""
+    return str(step.settings["task"]).rpartition(":")[2] if step.has_task else Path(step.settings["data"]).name

@@ -1,10 +1,9 @@
 """Loading and checking the reward functions that a stage names in `reward_funcs`."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from morph_trl.rewards.registry import SUPPLIED, get_reward
+from morph_trl.rewards.registry import check_arguments, get_reward
 from morph_trl.rewards.signal import CHECKED_PROMPTS
 from morph_trl.stage.hooks import Inputs, StageFeature
 from morph_trl.stage.options import Stage
@@ -40,13 +39,7 @@ def _check_rewards(stage: Stage, row: JsonDict) -> list[str]:
         raise MorphError(f"There are {len(weights)} `reward_weights` for {len(names)} rewards: {', '.join(names)}.")
     for name in (name for name in names if name != "verifier"):
         (reward,) = load_rewards(stage, [name])
-        try:
-            inspect.signature(reward).bind(**dict.fromkeys(SUPPLIED | row.keys() - {"prompt", "completion"}))
-        except TypeError as error:
-            raise MorphError(
-                f"The reward {name!r} cannot be called on this data: {error}. It gets the columns "
-                f"({', '.join(row)}) as keywords, and should end in `**_` to take those that it does not use."
-            ) from error
+        check_arguments(name, reward, row)
     return names
 
 

@@ -14,7 +14,7 @@ from morph_trl.checkpointing.folder import locked
 from morph_trl.checkpointing.identity import shown_settings
 from morph_trl.checkpointing.signals import stop_signals
 from morph_trl.checkpointing.store import last_checkpoint
-from morph_trl.evaluation import compare, evaluate
+from morph_trl.evaluation import compare
 from morph_trl.evaluation.files import json_lines, write_output
 from morph_trl.evaluation.mining import Miner
 from morph_trl.evaluation.ranks import across_ranks
@@ -27,6 +27,7 @@ from morph_trl.models.loading import load_model
 from morph_trl.models.record import versions
 from morph_trl.pipeline import ledger
 from morph_trl.pipeline.checks import check_pipeline
+from morph_trl.pipeline.eval_stage import evaluate_step
 from morph_trl.pipeline.publishing import close_pipeline, open_repositories, publish_step
 from morph_trl.pipeline.report import StageRecord, write_report
 from morph_trl.pipeline.rounds import ROUNDS, RoundScores
@@ -152,19 +153,19 @@ def _train(step: Step, model: str | None, folder: Path, mined: Path | None, chec
 
 @across_ranks()
 def _generate(step: Step, source: str, folder: Path, inputs: dict[str, str]) -> StageRecord:
-    start, task = time.perf_counter(), step.task()
+    start = time.perf_counter()
     loading = {key.removeprefix("model_"): step.settings[key] for key in LOADING if key in step.settings}
     model, tokenizer = load_model(source, **loading)
     record = StageRecord(step.name, step.kind, settings=shown_settings(step.settings))
     if step.kind == "mine":
+        task = step.task()
         rows = step.round and step.round.mining_rows(task, step.settings.get("limit"))
         miner = Miner(task, folder / MINED, rows, model_id=inputs["starting model"], **step.options())
         check = {} if miner.journal.batches else {"check": miner.check(model, tokenizer).summary()}
         record.facts, record.warnings = {**miner.run(model, tokenizer), **check}, miner.warnings
         logger.info(f"Mined {record.facts['written']:,} rows from {record.facts['prompts']:,} prompts.")
     else:
-        rows = step.round and step.round.validation_rows(task)
-        record.evaluation = evaluate(model, tokenizer, task, rows, **step.options())
+        record.evaluation = evaluate_step(step, source, model, tokenizer)
         write_output(folder / "rows.jsonl", json_lines(record.evaluation.rows))
     record.facts["seconds"] = round(time.perf_counter() - start, 1)
     return record

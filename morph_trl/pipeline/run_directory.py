@@ -25,6 +25,7 @@ from morph_trl.utils.types import JsonDict
 
 RUN, EVALUATION = "_run.json", "_evaluation.json"  # `push_to_hub` skips names that start with an underscore
 WEIGHTS = ("*.safetensors",)
+START_MODEL = "the starting model"  # a key of `input_digests`
 _INPUT_PATHS = ("model_name_or_path", "dataset_name", "verifier", "chat_template_path")
 
 
@@ -166,7 +167,7 @@ def input_digests(stage: Stage, inputs: Inputs) -> dict[str, str]:
     no_fingerprint = model.architecture or model.model_revision and not os.path.isdir(model.model_name_or_path)
     return {
         DATA: digest_files([data.dataset_name]) if streamed else digest_rows(*inputs.datasets),
-        "the starting model": "" if no_fingerprint else fingerprint(model.model_name_or_path),
+        START_MODEL: "" if no_fingerprint else fingerprint(model.model_name_or_path),
         "the verifier": fingerprint(data.verifier) if data.verifier else "",
         "the judge": fingerprint(data.judge_model) if data.judge_model and not data.judge_url else "",
         "the template's file": digest_files([getattr(stage.args, "chat_template_path", None)]),

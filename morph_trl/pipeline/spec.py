@@ -27,6 +27,9 @@ from morph_trl.utils.types import Json, JsonDict, Kwargs
 
 LOADING = ("dtype", "load_in_4bit", "trust_remote_code", "model_revision")
 _TASK = ("task", "task_options", "template")
+# An `eval` stage has these only as its own keys: at the top level they are meant for other kinds of stage.
+_EVAL_OWN = ("data", "reward_funcs")
+EVAL_READING = ("dataset_config", "columns", "encoding", "skip_broken")  # of `data`, if it has no task
 _GENERATING: dict[str, Callable] = {"eval": evaluate, "mine": Miner}
 # The pipeline sets these for each stage.
 _CHAINED = ("model_name_or_path", "output_dir", "resume_from_checkpoint")
@@ -67,9 +70,15 @@ class Step:
     def makes_model(self) -> bool:
         return not self.feature_kind.files if self.feature_kind else self.kind in (*METHODS, ROUNDS)
 
+    @property
+    def has_task(self) -> bool:
+        """False for an `eval` stage that grades against the answers in its `data`, or by its `reward_funcs`."""
+        return self.kind != "eval" or bool(self.round or self.settings.get("task") or not self.settings.get("data"))
+
     def task(self) -> Task:
         if not self.settings.get("task"):
-            raise MorphError(f"A stage of the kind {self.kind} needs a `task`.")
+            or_data = ", or `data` with answers" * (self.kind == "eval" and not self.round)
+            raise MorphError(f"A stage of the kind {self.kind} needs a `task`{or_data}.")
         task = get_task(self.settings["task"], **self.settings.get("task_options", {}))
         # A base model has no chat template, and must be evaluated in the one that it will be trained in.
         task.template = self.settings.get("template") or task.template
@@ -81,7 +90,8 @@ class Step:
         options = {key: value for key, value in self.settings.items() if key not in _TASK}
         if self.feature_kind:  # its own `data` replaces the task
             return options | {"task": None if options.get("data") else self.task()}
-        return {key: value for key, value in options.items() if key not in LOADING}
+        others = (*LOADING, *_EVAL_OWN, *EVAL_READING, "system_prompt")
+        return {key: value for key, value in options.items() if key not in others}
 
     def stage(self, model: str | None, folder: Path, resume: str | None = None) -> Stage:
         """Parse a training step, once its starting model is known."""
@@ -107,7 +117,8 @@ def flatten(values: Iterable[Json]) -> list[Json]:
 def _option_names(kind: str) -> set[str]:
     if kind in METHODS:
         return option_names(kind) - set(_CHAINED) | {"env"}
-    return _parameters(kind).keys() - {"model_id", "reading"} | {*_TASK, *(() if kind in STAGE_KINDS else LOADING)}
+    others = () if kind in STAGE_KINDS else (*LOADING, "system_prompt") if kind == "eval" else LOADING
+    return _parameters(kind).keys() - {"model_id", "reading"} | {*_TASK, *others}
 
 
 def _parameters(kind: str) -> dict[str, Parameter]:
@@ -146,6 +157,7 @@ def read_pipeline(recipe: str, overrides: JsonDict) -> Pipeline:
     if all(step.source for step in steps) and (key := next((k for k in _NEW_MODEL if k in shared | overrides), None)):
         raise MorphError(f"`{key}` has no effect: no stage starts from an `architecture`.")
     known = set().union(*(_option_names(step.kind) for step in steps if step.kind != ROUNDS), own)
+    known.update(EVAL_READING if not all(step.has_task for step in steps) else ())
     for key in (*shared, *overrides):
         if key not in known:
             raise unknown("option", key, known)
@@ -202,6 +214,9 @@ def _read_step(
         beside = path.parent / str(config)
         files.append(beside if beside.is_file() else find_recipe(str(config)))
         included = expand_paths({key: value for key, value in read_recipe(files[-1]).items() if key not in _CHAINED})
+    sources = {key: own.pop(key) for key in _EVAL_OWN if key in own} if kind == "eval" else {}
+    has_task = (included | shared | own | overrides).get("task")
+    keys |= set(EVAL_READING if sources and not has_task else ())
     for key in (*included, *own):
         if key in _CHAINED:
             raise MorphError(f"Stage {number} ({kind}): the pipeline sets `{key}` for each stage. Remove it there.")
@@ -211,6 +226,11 @@ def _read_step(
     if makers and not (included | own).get("architecture"):
         shared, overrides = ({k: v for k, v in layer.items() if k not in _NEW_MODEL} for layer in (shared, overrides))
     settings = _merge([included, shared, own, overrides], keys)
+    if sources.get("reward_funcs") and (has_task or not sources.get("data")):
+        raise MorphError(f"Stage {number}: `reward_funcs` grade the prompts in `data`, with no task (`task: null`).")
+    if has_task and "data" in sources:
+        settings["task_options"] |= {"test_data": sources.pop("data")}
+    settings |= sources
     for file in files:
         find_code_beside(file, settings)
     for key, parameter in ({} if kind in METHODS else _parameters(kind)).items():

@@ -24,13 +24,14 @@ from morph_trl.models.common import REFERENCE
 from morph_trl.models.hardware import use_all_cores
 from morph_trl.models.quantization import four_bit_record
 from morph_trl.models.record import versions
-from morph_trl.models.saved import adapter_base, base_of, base_revision, saved_record
-from morph_trl.pipeline.inputs import gather_inputs
+from morph_trl.models.saved import absolute_name, adapter_base, base_of, base_revision, saved_record
+from morph_trl.pipeline.inputs import gather_inputs, limit_held_out
 from morph_trl.pipeline.policy import check_model, load_policy, starting_model
 from morph_trl.pipeline.progress import Progress
 from morph_trl.pipeline.report import StageRecord, write_report
 from morph_trl.pipeline.rewards import load_rewards
 from morph_trl.pipeline.run_directory import (
+    START_MODEL,
     RunDirectory,
     check_output_dir,
     input_digests,
@@ -96,6 +97,7 @@ def train(stage: Stage, mined: str | None = None, directory: RunDirectory | None
             return finished
 
         # Load the weights and build the trainer.
+        limit_held_out(stage, inputs)
         progress = Progress(stage.method.name.upper(), bar=not args.disable_tqdm)
         trainer = _build(stage, inputs, progress)
         trainer.checkpoints.recipe = identity
@@ -116,6 +118,8 @@ def train(stage: Stage, mined: str | None = None, directory: RunDirectory | None
         # Save.
         facts = sizes | _facts(trainer, metrics, seconds=time.perf_counter() - start)
         results: JsonDict = {"data_fingerprint": identity.digests[DATA], "results": facts}
+        if base_of(source := stage.model.model_name_or_path):
+            results["continued"] = {"model": absolute_name(source), "fingerprint": identity.digests[START_MODEL]}
         results["measured"] = measured_in_training(trainer, last)
         if REFERENCE in getattr(trainer.model, "peft_config", {}):
             trainer.model.delete_adapter(REFERENCE)

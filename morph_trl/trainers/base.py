@@ -67,6 +67,7 @@ class MorphTrainer(CheckpointingTrainer):
     length_option: ClassVar[str] = "max_length"
     fast_path: FastPath | None = None
     _flops_per_token: int | None = None
+    _seconds_evaluating = 0.0
 
     def __init__(self, *args: Any, _run: RunSetup | None = None, **kwargs: Any) -> None:
         """`_run` comes from a recipe, which sets the run up before it loads the weights."""
@@ -174,11 +175,11 @@ class MorphTrainer(CheckpointingTrainer):
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         """Train, then log the throughput and the peak memory, which are also among the result's metrics."""
         describe_launch(self.args, causal_lm(self.accelerator.unwrap_model(self.model)), self.train_dataset)
-        start, before = time.perf_counter(), self._total_train_tokens
+        start, before, self._seconds_evaluating = time.perf_counter(), self._total_train_tokens, 0.0
         budget = self.fast_path.budget if self.fast_path else None
         with oom_advice(training_advice(self.args, self.length_option, budget)):
             result = super().train(*args, **kwargs)
-        tokens, seconds = self._total_train_tokens - before, time.perf_counter() - start
+        tokens, seconds = self._total_train_tokens - before, time.perf_counter() - start - self._seconds_evaluating
         speed, peak = tokens / seconds, peak_memory(self.args.device) / 1e9
         result.metrics.update(tokens=tokens, tokens_per_second=speed, peak_memory_gb=peak)
         logger.info(f"{tokens:,} tokens in {seconds:.0f} s: {speed:,.0f} tokens/s, peak memory {peak:.2f} GB")
@@ -203,6 +204,13 @@ class MorphTrainer(CheckpointingTrainer):
         if self._flops_per_token is None:
             self._flops_per_token = super().floating_point_ops({"input_ids": torch.empty(1)})
         return self._flops_per_token * inputs["input_ids"].numel() if "input_ids" in inputs else 0
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        """Its time does not count against training's tokens per second."""
+        start, before = time.perf_counter(), self._seconds_evaluating  # with several datasets, it calls itself
+        metrics = super().evaluate(*args, **kwargs)
+        self._seconds_evaluating = before + time.perf_counter() - start
+        return metrics
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         output = super().evaluation_loop(*args, **kwargs)

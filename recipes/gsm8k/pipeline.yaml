@@ -10,10 +10,10 @@ max_new_tokens: 384
 max_tokens_per_pass: 8192
 stages:
   - eval
-  - mine: {format: sft, limit: 1000, samples: 4, temperature: 0.8}
+  - mine: {format: sft, sample: 1000, samples: 4, temperature: 0.8}
   - sft: {learning_rate: 5.0e-5, num_train_epochs: 1, per_device_train_batch_size: 4, gradient_accumulation_steps: 4}
   - eval
-  - mine: {limit: 2000, samples: 4, seed: 1}
+  - mine: {sample: 2000, samples: 4, seed: 1}
   - dpo: {learning_rate: 1.0e-5, num_train_epochs: 1, per_device_train_batch_size: 2, gradient_accumulation_steps: 8}
   - eval
   - grpo:
