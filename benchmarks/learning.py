@@ -52,12 +52,14 @@ def fourth_stages() -> dict[str, dict[str, Any]]:
     }
 
 
-def measure(stage: dict[str, Any], folder: Path, seed: int) -> tuple[dict[str, Any], dict[str, Evaluation]]:
+def measure(
+    stage: dict[str, Any], folder: Path, seed: int, **overrides: Any
+) -> tuple[dict[str, Any], dict[str, Evaluation]]:
     recipe = read_recipe(find_recipe(RECIPE))
     recipe["stages"][3] = stage
     shutil.copytree(find_recipe(RECIPE).parent, folder.parent, dirs_exist_ok=True)  # the files that `config` names
     (file := folder.with_suffix(".yaml")).write_text(yaml.safe_dump(recipe))
-    result = run_pipeline(read_pipeline(str(file), {"output_dir": str(folder), "seed": seed}))
+    result = run_pipeline(read_pipeline(str(file), {"output_dir": str(folder), "seed": seed, **overrides}))
     seconds = sum(step["facts"].get("seconds", 0) for step in result["stages"] if step["name"].startswith("4-"))
     evaluations = {name: Evaluation.load(folder / step / EVALUATION) for name, step in EVALUATIONS.items()}
     scores = {name: evaluation.metrics["accuracy"]["value"] for name, evaluation in evaluations.items()}
