@@ -152,15 +152,16 @@ def _check_corpora(before: Evaluation, after: Evaluation) -> None:
 
 
 def conclusion(differences: dict[str, JsonDict], before: str, after: str) -> str:
-    """One sentence on the headline metric of a comparison, naming the two models. A contrary reward is named too."""
+    """The verdict on the headline metric of a comparison, naming the two models. A reward that differs is named too."""
     before, after = (f"the model {x}" if x.startswith(("after ", "at the start")) else x for x in (before, after))
     if not differences:
         return f"{before} and {after} have no judged prompt in common."
     name, entry = next(iter(differences.items()))
     evidence = f"{name} is {entry['verdict']}; paired on {entry['prompts']:,} prompts"
-    if entry["direction"] == "unclear":
-        return f"No clear difference between {after} and {before}: {evidence}."
     reward = differences.get("reward", entry)
+    if entry["direction"] == "unclear":
+        but = "" if reward["direction"] == "unclear" else f" But the reward is {reward['verdict']}."
+        return f"No clear difference between {after} and {before}: {evidence}.{but}"
     if name not in _LOWER_IS_BETTER and reward["direction"] not in (entry["direction"], "unclear"):
         return f"The measures disagree on {after} against {before}: the reward is {reward['verdict']}, but {evidence}."
     better = (entry["direction"] == "higher") != (name in _LOWER_IS_BETTER)

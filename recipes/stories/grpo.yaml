@@ -9,5 +9,5 @@ learning_rate: 3.0e-4
 per_device_train_batch_size: 32
 num_generations: 4
 temperature: 0.7  # nearer the greedy text that is measured, so that its loops are seen and penalised
-max_steps: 60
-logging_steps: 5
+max_steps: 150
+logging_steps: 10

@@ -144,3 +144,4 @@ def test_a_reward_that_contradicts_the_headline_is_named():
     said = conclusion(compare(both(1, 0), both(0, 1)), "A", "B")
     assert said.startswith("The measures disagree on B against A: the reward is higher") and "hit_rate is lower" in said
     assert conclusion(compare(both(1, 1), both(0, 0)), "A", "B").startswith("B is worse than A")
+    assert "paired on 20 prompts. But the reward is higher" in conclusion(compare(both(1, 0), both(1, 1)), "A", "B")
