@@ -80,7 +80,7 @@ class LinearParts(NamedTuple):
 def linear_parts(module: nn.Module) -> LinearParts | None:
     """What an unquantized linear layer computes, with at most one plain LoRA. None for any other module."""
     base, lora = base_and_lora(module) or (None, None)
-    if type(base) not in (nn.Linear, Conv1D):
+    if base is None or type(base) not in (nn.Linear, Conv1D):
         return None
     return LinearParts(base.weight.T if type(base) is Conv1D else base.weight, base.bias, lora)
 

@@ -146,7 +146,7 @@ def _held_out(rows: Dataset, name: str) -> Dataset:
     return held
 
 
-def read_rows(request: EvalRequest, opened: Sequence[str] = ()) -> Dataset:
+def read_rows(request: EvalRequest, opened: Sequence[str | None] = ()) -> Dataset:
     """The rows of `data`, under the `columns` of the model's training if it has those. `opened` name files."""
     reading = {"split": request.split or ("train" if request.held_out else "test"), **request.reading}
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from morph_trl.cli.main import main
-from morph_trl.pipeline import run as running
+from morph_trl.pipeline import eval_stage
 from tests.evaluation.toy import TASK, graded, save_speaker
 from tests.pipeline.test_run import redone, run
 
@@ -35,7 +35,7 @@ def rounds(**options):
 
 def script_validation(monkeypatch, rewards):
     rewards = iter(rewards)
-    monkeypatch.setattr(running, "evaluate", lambda *_, **__: graded([next(rewards)] * 2, "reward"))
+    monkeypatch.setattr(eval_stage, "evaluate", lambda *_, **__: graded([next(rewards)] * 2, "reward"))
 
 
 def prompts(file):
@@ -100,7 +100,7 @@ def test_rounds_end_when_nothing_is_mined(capsys):
         (rounds(validation=200), "`validation` is a share"),
         (rounds(validation=0.99), "`validation` holds out all"),
         (rounds(repat=2), "repeat"),
-        (rounds(mine={"sample": 2}), "samples"),
+        (rounds(mine={"sampels": 2}), "samples"),
         (rounds(mine={"format": "sft"}), "writes rows for a sft stage"),
         (rounds(dpo={"start_from": "start"}), "`start_from` cannot be set"),
     ],

@@ -67,7 +67,7 @@ def test_eval_and_the_report_say_that_the_latents_are_used(run, capsys):
 
 def test_eval_with_no_task_gives_the_loss_and_a_table_of_ablations(run, capsys):
     shown = evaluated(run, capsys)
-    assert "loss" in shown and "swapped between rows" in shown and "The model uses its latents: chrf" in shown
+    assert "loss" in shown and "swapped between rows" in shown and "The model uses its latents: exact_match" in shown
 
 
 def test_latents_that_are_the_same_for_every_prompt_are_not_used(run, tmp_path):
