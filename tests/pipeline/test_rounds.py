@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from morph_trl.cli.main import main
-from morph_trl.pipeline import eval_stage
+from morph_trl.pipeline import run as running
 from tests.evaluation.toy import TASK, graded, save_speaker
 from tests.pipeline.test_run import redone, run
 
@@ -35,7 +35,7 @@ def rounds(**options):
 
 def script_validation(monkeypatch, rewards):
     rewards = iter(rewards)
-    monkeypatch.setattr(eval_stage, "evaluate", lambda *_, **__: graded([next(rewards)] * 2, "reward"))
+    monkeypatch.setattr(running, "evaluate_step", lambda *_, **__: graded([next(rewards)] * 2, "reward"))
 
 
 def prompts(file):
