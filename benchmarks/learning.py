@@ -39,7 +39,7 @@ PLAIN = {
 
 
 def fourth_stages() -> dict[str, dict[str, Any]]:
-    """The SFT baselines are sized to take at least GRPO's time on two cores. The table gives each one's minutes."""
+    """The SFT baselines are sized to take about GRPO's time on two cores. The table gives each one's minutes."""
     grpo, rounds = (read_recipe(find_recipe(name))["stages"][3] for name in (RECIPE, "arithmetic/rounds"))
     own_samples = {key: value for key, value in rounds["rounds"].items() if key != "dpo"}
     return {
