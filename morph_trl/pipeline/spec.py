@@ -178,7 +178,7 @@ def _read_rounds(number: int, read: Callable[[list[Step], Json], Step], earlier:
     try:
         method, repeat, validation, patience = take_round_options(block)
         own = {kind: read_mapping(kind, block.get(kind)) for kind in ("mine", method, "eval")}
-        for key in ("name", "start_from", "against", "architecture", "push_to_hub", "hub_strategy"):
+        for key in ("name", "start_from", "against", "data", "architecture", "push_to_hub", "hub_strategy"):
             if any(key in settings for settings in own.values()):
                 raise MorphError(f"`{key}` cannot be set for the stages inside `rounds`.")
     except MorphError as error:

@@ -101,6 +101,7 @@ def test_rounds_end_when_nothing_is_mined(capsys):
         (rounds(validation=0.99), "`validation` holds out all"),
         (rounds(repat=2), "repeat"),
         (rounds(mine={"sampels": 2}), "samples"),
+        (rounds(eval={"data": "rows.jsonl"}), "`data` cannot be set for the stages inside `rounds`"),
         (rounds(mine={"format": "sft"}), "writes rows for a sft stage"),
         (rounds(dpo={"start_from": "start"}), "`start_from` cannot be set"),
     ],
