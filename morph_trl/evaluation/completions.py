@@ -77,11 +77,16 @@ def with_template(tokenizer: Tokenizer, name: str | None) -> Tokenizer:
     return copy
 
 
-def with_trained_defaults(tokenizer: Tokenizer, trained: Tokenizer) -> Tokenizer:
-    """A baseline's tokenizer, or a copy that has the template kwargs and system message of the trained model."""
-    system = split_default_system(trained.chat_template)[0]
+def with_default_system(tokenizer: Tokenizer, system: str | None) -> Tokenizer:
+    """A copy with the default system message `system`, if the tokenizer has a chat template that stores none."""
     if system is not None and tokenizer.chat_template and split_default_system(tokenizer.chat_template)[0] is None:
         set_default_system(tokenizer := deepcopy(tokenizer), system)
+    return tokenizer
+
+
+def with_trained_defaults(tokenizer: Tokenizer, trained: Tokenizer) -> Tokenizer:
+    """A baseline's tokenizer, or a copy that has the template kwargs and system message of the trained model."""
+    tokenizer = with_default_system(tokenizer, split_default_system(trained.chat_template)[0])
     own = default_kwargs(tokenizer)
     if missing := {name: value for name, value in default_kwargs(trained).items() if name not in own}:
         set_default_kwargs(tokenizer := deepcopy(tokenizer), missing)

@@ -90,7 +90,7 @@ class References(Task):
         self.questions = [answer and _question(answer) for answer in answers]
         labelled = ((_last_answer(_sft_example(row, wrap)), _label(row)) for row in rows if _label(row) is not None)
         self.labelled = [answer | {"solved": right} for answer, right in labelled if answer]
-        self.metric_names = ["exact_match", "chrf"][:: 1 if self._has_exact_answers() else -1]
+        self.metric_names = ["exact_match", "chrf"] if self._has_exact_answers() else ["chrf", "exact_match"]
         self.max_new_tokens = min(longest * 3 // 2 + 8, MAX_NEW_TOKENS_CAP)
         for feature in features:
             feature.setup_references(self)

@@ -234,8 +234,8 @@ class Sampler:
     def _batch(self, hooks: ForwardHooks, backbone: Backbone, sampling: Sampling, context: Context | None) -> Batch:
         # Routing to experts has shapes that depend on the data.
         static = hooks.is_plain and not fused_experts(self.lm) and sampling.max_new_tokens >= _GRAPH_FROM_TOKENS
-        usable = self.graph and not self.graph.failure and not graphs.has_foreign_hooks(self.lm.base_model)
-        graph = self.graph if static and usable else None
+        usable = static and self.graph and not self.graph.failure
+        graph = self.graph if usable and not graphs.has_foreign_hooks(self.lm.base_model) else None
         return Batch(self.lm, hooks, backbone, sampling, self.drafts and hooks.is_plain and not graph, graph, context)
 
     @contextmanager

@@ -1,15 +1,13 @@
 """A pipeline's `eval` and `mine` stages: the check of their options, and an evaluation on a task or on `data`."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from inspect import signature
 from pathlib import Path
 from pkgutil import resolve_name
 from types import UnionType
 
-from morph_trl.data.chat import set_default_system, split_default_system
 from morph_trl.data.templates import is_named
-from morph_trl.evaluation.completions import Decoding, with_template
+from morph_trl.evaluation.completions import Decoding, with_default_system, with_template
 from morph_trl.evaluation.hooks import FeatureOptions, check_rows, evaluation_features, feature_names
 from morph_trl.evaluation.mining import Miner
 from morph_trl.evaluation.results import Evaluation
@@ -51,20 +49,21 @@ def evaluate_step(step: Step, source: str, model: Model, tokenizer: Tokenizer) -
 def _prompted(step: Step, tokenizer: Tokenizer, template: str | None) -> Tokenizer:
     """A starting model gets the pipeline's `system_prompt`, which the trained models have in their templates."""
     system = step.settings.get("system_prompt")
-    if system and split_default_system(tokenizer.chat_template)[0] is None:
-        tokenizer = with_template(tokenizer, template)
-        if tokenizer.chat_template:
-            set_default_system(tokenizer, system)
-    return tokenizer
+    return with_default_system(with_template(tokenizer, template), system) if system else tokenizer
 
 
 def _request(step: Step, models: list[str]) -> EvalRequest:
     """The flags of `morph-trl eval` that a stage with `data` and no task stands for."""
     config, columns, encoding, skip_broken = map(step.settings.get, EVAL_READING)
     reading = {"config": config, "columns": read_columns(columns), "encoding": encoding, "skip_broken": skip_broken}
-    request = EvalRequest(models=models, data=step.settings["data"], reading=reading, **step.options())
-    rewards = flatten([step.settings.get("reward_funcs") or []])
-    return replace(request, template=step.settings.get("template"), reward_funcs=rewards)
+    return EvalRequest(
+        models=models,
+        data=step.settings["data"],
+        reading=reading,
+        template=step.settings.get("template"),
+        reward_funcs=flatten([step.settings.get("reward_funcs") or []]),
+        **step.options(),
+    )
 
 
 def check_evaluation_options(step: Step, models: Mapping[str, ModelInfo], folder: Path) -> None:

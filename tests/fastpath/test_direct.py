@@ -39,6 +39,14 @@ def reference(lm):
     return scores, gradients(lm, scores)
 
 
+def assert_rounds_no_worse(ours, theirs, exact):
+    def errors(side):
+        flat = [torch.cat([x.flatten() for x in found]) for found in (side[1], exact[1])]
+        return torch.stack([(side[0] - exact[0]).norm(), (flat[0] - flat[1]).norm()])
+
+    assert (errors(ours) > 0).all() and (errors(ours) < 1.5 * errors(theirs)).all()
+
+
 @pytest.mark.parametrize("arch", DIRECT)
 @pytest.mark.parametrize("targets", ["all-linear", ["k_proj", "up_proj"]])
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -59,12 +67,7 @@ def test_bf16_is_as_close_to_fp32_as_autocast_is(arch, dtype):
     exact = reference(adapted(varied_model(arch).to(dtype)).float())
     with torch.autocast("cpu", torch.bfloat16):
         sides = scored(lm), reference(lm)
-
-    def errors(side):
-        flat = [torch.cat([x.flatten() for x in found]) for found in (side[1], exact[1])]
-        return torch.stack([(side[0] - exact[0]).norm(), (flat[0] - flat[1]).norm()])
-
-    assert (errors(sides[0]) > 0).all() and (errors(sides[0]) < 1.5 * errors(sides[1])).all()
+    assert_rounds_no_worse(*sides, exact)
 
 
 def test_the_last_layer_finishes_only_scored_tokens_and_each_once(monkeypatch):

@@ -14,7 +14,7 @@ from morph_trl.models.layouts import accept_layouts
 from morph_trl.models.quantization import four_bit, keep_4bit_trainable
 from tests.fastpath.models import varied_model
 from tests.fastpath.test_decoding import expected, traced
-from tests.fastpath.test_direct import DIRECT, adapted
+from tests.fastpath.test_direct import DIRECT, adapted, assert_rounds_no_worse
 from tests.fastpath.test_sampler import PROMPTS, STOPS
 from tests.fastpath.test_scoring import LABELS, MASK, TOKENS, gradients, plain
 from tests.tiny import DEVICE, tiny_model
@@ -60,12 +60,7 @@ def test_bf16_is_as_close_to_fp32_as_autocast_is(arch, dtype):
     exact = modules(adapted(varied_model(arch).to(dtype)).float().to(DEVICE))
     with torch.autocast(DEVICE.type, torch.bfloat16):
         sides = direct(lm), modules(lm)
-
-    def errors(side):
-        flat = [torch.cat([x.flatten() for x in found]) for found in (side[1], exact[1])]
-        return torch.stack([(side[0] - exact[0]).norm(), (flat[0] - flat[1]).norm()])
-
-    assert (errors(sides[0]) > 0).all() and (errors(sides[0]) < 1.5 * errors(sides[1])).all()
+    assert_rounds_no_worse(*sides, exact)
 
 
 def test_a_4_bit_base_gives_the_modules_scores_and_gradients(tmp_path):
