@@ -59,6 +59,7 @@ def add_stored_dtype_flags(parser: argparse.ArgumentParser) -> None:
 def add_reading_flags(group: argparse._ArgumentGroup) -> None:
     group.add_argument("--dataset_config", metavar="NAME", help="the configuration of a Hub dataset")
     group.add_argument("--columns", metavar="MAPPING", help="our names to the data's: '{prompt: en, completion: vi}'")
+    group.add_argument("--prompt_pattern", metavar="TEXT", help="build the prompt from columns: 'Classify: {text}'")
     group.add_argument("--encoding", help="of text files, in place of the one detected")
     group.add_argument("--skip_broken", action="store_true", help="count broken rows as left out, not as errors")
 
@@ -67,7 +68,7 @@ def reading_options(args: argparse.Namespace, text_field: str = "text") -> JsonD
     """The reading flags, as `read_dataset` takes them."""
     return {
         "config": args.dataset_config,
-        "columns": read_columns(args.columns, text_field),
+        "columns": read_columns(args.columns, text_field, args.prompt_pattern),
         "encoding": args.encoding,
         "skip_broken": args.skip_broken,
     }
@@ -78,7 +79,7 @@ def parse_with_data(
 ) -> argparse.Namespace:
     """Add `--data` and parse. Its value is a string for one source, and a list for several."""
     parser.add_argument(
-        "--data", nargs="+", action="extend", type=expanduser, help=f"{data_help}; translation takes several"
+        "--data", nargs="+", action="extend", type=expanduser, help=data_help
     )
     models[0].required = False
     args = parser.parse_args(argv)

@@ -11,7 +11,7 @@ from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import with_interval
 from morph_trl.utils.types import Json, JsonDict
 
-_TEXT = ("model_name_or_path", "output_dir", "task_options", "dataset_name", "tokenizer")
+_TEXT = ("model_name_or_path", "output_dir", "task_options", "tokenizer")
 _SOURCES = ("data", "test_data")
 
 

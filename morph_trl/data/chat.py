@@ -6,9 +6,10 @@ system turn, tool definitions, a tool call, a tool result) is then written into 
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from morph_trl.data.compiled_template import render_plain
@@ -123,10 +124,14 @@ def set_default_system(tokenizer: Tokenizer, text: str) -> None:
 
 def escape_special_tokens(tokenizer: Tokenizer, text: str) -> str:
     """Put a space inside each special token in untrusted `text`, so that it cannot end its turn or open another."""
-    for token in tokenizer.added_tokens_decoder.values():
-        if token.special and token.content in text:
-            text = text.replace(token.content, f"{token.content[0]} {token.content[1:]}")
-    return text
+    return special_token_escaper(tokenizer)(text)
+
+
+def special_token_escaper(tokenizer: Tokenizer, kept: Container[str] = ()) -> Callable[[str], str]:
+    """`escape_special_tokens` for many texts. The tokens in `kept` stay as they are."""
+    tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    starts = [f"{re.escape(x[0])}(?={re.escape(x[1:])})" for x in tokens if len(x) > 1 and x not in kept]
+    return partial(re.compile("|".join(starts) or "(?!)").sub, r"\g<0> ")
 
 
 def as_messages(value: Json, role: str) -> list[Message]:

@@ -1,7 +1,6 @@
 """`read_dataset`: a file, a folder or a Hub dataset as one of TRL's dataset types."""
 
 import json
-import os
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -21,6 +20,7 @@ from morph_trl.data.sources import GUESSED_ENCODING, DataSource
 from morph_trl.data.unused import log_unused_in_reading
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
+from morph_trl.utils.paths import Sources
 from morph_trl.utils.types import Kwargs
 
 _SHOWN = 5
@@ -69,7 +69,7 @@ class ReadResult:
 
 
 def read_source(
-    source: str | os.PathLike[str],
+    source: Sources,
     *,
     config: str | None = None,
     split: str = "train",
@@ -120,7 +120,7 @@ def _exact(feature: FeatureType) -> FeatureType:
 
 
 def read_dataset(
-    source: str | os.PathLike[str],
+    source: Sources,
     *,
     config: str | None = None,
     split: str = "train",
@@ -133,10 +133,11 @@ def read_dataset(
 
     Args:
         source: A JSON Lines, JSON, CSV, TSV or text file, gzipped or not; a Parquet or Excel file; a folder of such
-            files; or a Hub id.
+            files; a list of files and folders; or a Hub id.
         config: The configuration of a Hub dataset.
         split: The split of a Hub dataset. In a folder, file names tell the splits apart.
-        columns: Our column names mapped to the source's, as in `{"prompt": "en", "completion": "vi"}`.
+        columns: Our column names mapped to the source's, as in `{"prompt": "en", "completion": "vi"}`. A value
+            may be a pattern, as in `{"prompt": "Translate: {en}"}`.
         encoding: The encoding of text files. By default it is detected.
         skip_broken: Drop broken rows and log their count, instead of raising `MorphError`.
         streaming: Return an `IterableDataset` that reads as it is iterated.
@@ -151,7 +152,7 @@ def read_dataset(
 
 
 def read_stream(
-    source: str | os.PathLike[str],
+    source: Sources,
     *,
     config: str | None,
     split: str,

@@ -1,8 +1,8 @@
 """A file, a folder or a Hub id as one sequence of recognized rows and problems."""
 
 import json
-import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -12,11 +12,13 @@ from morph_trl.data.formats.files import Record, as_records, data_files, encodin
 from morph_trl.data.layouts.lineage import Lineage
 from morph_trl.data.layouts.shapes import ParsedRow, recognise, split_record
 from morph_trl.data.names import RAW_PROMPT, canonical, fold
+from morph_trl.data.patterns import pattern_fields, source_names
 from morph_trl.data.problems import BrokenRow, Problem, quote
 from morph_trl.feature import Rows
 from morph_trl.utils.digests import digest, digest_file
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
+from morph_trl.utils.paths import Sources, source_list, source_name
 from morph_trl.utils.types import Json
 
 GUESSED_ENCODING = "%s is not UTF-8, and was read as %s. Set `encoding` if that is wrong."
@@ -29,15 +31,15 @@ class DataSource:
 
     def __init__(
         self,
-        source: str | os.PathLike[str],
+        source: Sources,
         config: str | None,
         split: str,
         columns: Mapping[str, str] | None,
         encoding: str | None,
         streaming: bool = False,
     ) -> None:
-        self.name = os.fspath(source)
-        if not self.name:
+        self.name, names = source_name(source), source_list(source)
+        if not all(names or [""]):
             raise MorphError("No data was named. Give a file, a folder or a Hub id.")
         if columns and not (isinstance(columns, Mapping) and all(isinstance(v, str) for v in columns.values())):
             raise MorphError("`columns` maps our names to yours, as in {'prompt': 'en', 'completion': 'vi'}.")
@@ -47,6 +49,7 @@ class DataSource:
         self.lineage = Lineage()  # of the rows read so far
         self.encodings: dict[str, str] = {}
         self.named_encoding = encoding
+        self.expected = source_names(self.columns.values())  # columns, which help to find a table's header
         if isinstance(source, str) and _is_hub_id(source):
             if encoding:
                 raise MorphError(f"`encoding` is for text files, and {source!r} is a Hub id. Leave it out.")
@@ -56,12 +59,14 @@ class DataSource:
             return
         if re.fullmatch(r"[\w-]+", self.name) and not Path(self.name).exists():
             raise MorphError(f"There is no file or folder {self.name!r}. A Hub id has the form 'owner/name'.")
-        paths = data_files(source)
+        found = [(name, data_files(name)) for name in names]
         if config is not None or not re.fullmatch(r"\w+", split):
             raise MorphError(f"A `config` and a slice of a split are for Hub datasets; {self.name} is read whole.")
-        paths = _files_of_split(self.name, paths, split)
+        paths = [path for name, own in found for path in _files_of_split(name, own, split)]
+        if twice := [path for path, count in Counter(map(Path.resolve, paths)).items() if count > 1]:
+            raise MorphError(f"{twice[0].name} is named twice, so its rows would count twice. Name it once.")
         self.files = [str(path) for path in paths]
-        self.encodings = {str(path): found for path in paths if (found := encoding_of(path, encoding))}
+        self.encodings = {str(path): own for path in paths if (own := encoding_of(path, encoding))}
 
     def digest(self) -> str:
         """A digest of the content and the options. It does not depend on a file's name, folder or date."""
@@ -79,7 +84,7 @@ class DataSource:
 
     def rows(self) -> Iterator[tuple[int, int | None, ParsedRow | Problem]]:
         """Yield the file's index, the line, and the row or its problem."""
-        unmet = {fold(name): name for name in self.columns.values()}
+        unmet = {fold(name): name for name in self.expected}
         met: dict[str, None] = {}
         for index, file in enumerate(self.files):
             for record in self._records(file):
@@ -89,7 +94,8 @@ class DataSource:
                 for data in split_record(record.data):
                     if unmet:
                         for key in data:
-                            unmet.pop(fold(key), None)
+                            for name in (key, *pattern_fields(key)):  # a column's own name may have braces
+                                unmet.pop(fold(name), None)
                         met |= dict.fromkeys(data if len(met) < 20 else ())
                     try:
                         row = recognise(data, self.columns, self.lineage)
@@ -106,19 +112,19 @@ class DataSource:
                 f"{', '.join(map(quote, met))}. Put our name first and yours second, as in {{'prompt': 'en'}}."
             )
 
-    def records(self) -> Iterator[Record]:
+    def records(self, skip_broken: bool = False) -> Iterator[Record]:
         """Yield raw records, for a caller that interprets the columns itself. A broken one raises MorphError."""
         for file in self.files:
             if not (self.named_encoding or self.encodings.get(file, "utf").startswith("utf")):
                 logger.warning(GUESSED_ENCODING, file, self.encodings[file])
-            yield from valid_records(self._records(file))
+            yield from valid_records(self._records(file), skip_broken)
 
     def _records(self, file: str) -> Iterator[Record | Problem]:
         if self.hub is not None:
             from morph_trl.data.formats.arrow import arrow_rows
 
             return as_records(file, arrow_rows(self.hub, self.media))
-        return file_records(Path(file), self.encodings.get(file), self.columns.values(), self.media)
+        return file_records(Path(file), self.encodings.get(file), self.expected, self.media)
 
 
 def has_split(source: str, split: str) -> bool:

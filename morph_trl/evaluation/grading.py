@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import TypeVar
 
+from morph_trl.evaluation.intervals import bootstrap_rows
 from morph_trl.evaluation.measures import COUNTS, VERIFIER
 from morph_trl.evaluation.results import Evaluation
 from morph_trl.evaluation.translation import add_counts
@@ -15,6 +17,7 @@ from morph_trl.utils.logging import logger
 from morph_trl.utils.types import JsonDict, Row
 
 T = TypeVar("T")
+_GRADED = ("completion", "score", "solved", "vote", "metrics", "prompt_id", COUNTS, VERIFIER)
 
 
 def grade(
@@ -24,11 +27,8 @@ def grade(
 
     The grader gets each completion without its reasoning, unless the task sets `grades_reasoning`.
     """
-    texts = completions if getattr(task, "grades_reasoning", False) else list(map(strip_reasoning, completions))
-    names = dict.fromkeys(name for row in columns for name in row if name != "completion")
-    kwargs: JsonDict = {name: [row.get(name) for row in columns] for name in names}
-    if "prompt" in kwargs:
-        kwargs["prompts"] = kwargs["prompt"]  # TRL's name for it
+    texts = _graded_texts(task, completions)
+    kwargs = _by_column(columns)
     if finished is not None:
         kwargs["finished"] = list(finished)
 
@@ -63,11 +63,27 @@ def grade(
     ]
 
 
+def _graded_texts(task: Task, completions: list[str]) -> list[str]:
+    return completions if getattr(task, "grades_reasoning", False) else list(map(strip_reasoning, completions))
+
+
+def _by_column(rows: list[Row]) -> JsonDict:
+    names = dict.fromkeys(name for row in rows for name in row if name != "completion")
+    columns = {name: [row.get(name) for row in rows] for name in names}
+    return columns | ({"prompts": columns["prompt"]} if "prompt" in columns else {})  # TRL's name for it
+
+
+def grader_columns(graded: Row) -> Row:
+    """The reverse of `source_columns`: what a graded row holds of its dataset row."""
+    own = {f"source_{name}": name for name in _GRADED} | ({} if "source_completion" in graded else {"gold": "completion"})
+    return {own.get(name, name): value for name, value in graded.items() if name not in (*_GRADED, "finished")}
+
+
 def source_columns(row: Row) -> Row:
     """A dataset row, with any column renamed that would collide with one of a graded row."""
     kept = {}
     for name, value in row.items():
-        if name in ("completion", "score", "solved", "vote", "metrics", "prompt_id", COUNTS, VERIFIER):
+        if name in _GRADED:
             name = "gold" if name == "completion" and "gold" not in row else f"source_{name}"
             while name in row:
                 name = f"source_{name}"
@@ -75,19 +91,32 @@ def source_columns(row: Row) -> Row:
     return kept
 
 
-def summarise(task: Task, rows: list[Row], settings: JsonDict) -> Evaluation:
-    """Build the `Evaluation` of graded rows, and warn of those that have no answer or no grade."""
-    settings = {"task": task.name, **settings}
+def summarise(task: Task, rows: list[Row], settings: JsonDict, columns: list[Row] | None = None) -> Evaluation:
+    """Build the `Evaluation` of graded rows, and warn of those that have no answer or no grade.
+
+    `columns` are as in `grade`, if the rows do not hold them.
+    """
+    settings = {"task": task.name, **({"metric": task.headline} if task.headline else {}), **settings}
     if isinstance(task, Translation):
         settings |= {"target_language": task.target, "signatures": add_counts(rows, task.target)}
     warn_of_missing_answers(rows)
-    evaluation = Evaluation(rows, settings)
+    texts = _graded_texts(task, [row["completion"] for row in rows])
+    kwargs = _by_column(columns or list(map(grader_columns, rows))) | {"finished": [row["finished"] for row in rows]}
+    whole = bootstrap_rows(partial(_set_metrics, task, texts, kwargs), [row["prompt_id"] for row in rows])
+    evaluation = Evaluation(rows, settings, set_metrics=whole, tables=task.tables(texts, **kwargs))
     if evaluation.unjudged:
         logger.warning(
             f"{evaluation.unjudged:,} of {evaluation.n:,} rows could not be judged and are left out of the metrics. "
             "Check their gold answers."
         )
     return evaluation
+
+
+def _set_metrics(task: Task, texts: list[str], columns: JsonDict, rows: list[int]) -> dict[str, float]:
+    def taken(values: list[T]) -> list[T]:
+        return list(map(values.__getitem__, rows))
+
+    return task.set_metrics(taken(texts), **{name: taken(values) for name, values in columns.items()})
 
 
 def warn_of_missing_answers(rows: list[Row]) -> None:

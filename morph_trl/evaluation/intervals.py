@@ -5,8 +5,9 @@ pseudo-value per prompt, and their spread gives the interval. For a mean with on
 are the rows' values. A translation's corpus scores use the bootstrap instead, as that field does (Koehn 2004).
 """
 
+import warnings
 from collections.abc import Callable
-from math import comb, sqrt
+from math import comb, isfinite, nan, sqrt
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
@@ -74,11 +75,31 @@ def bootstrap(parts: np.ndarray, statistic: Statistic) -> tuple[float, np.ndarra
     return statistic(parts.sum(0)), np.array([statistic(total) for total in sums])
 
 
+def bootstrap_rows(metrics: Callable[[list[int]], dict[str, float]], prompt_ids: list[int]) -> dict[str, list[float]]:
+    """Each metric on all rows, and then on each resample of their prompts. `metrics` takes the rows' indices.
+
+    A resample on which a metric is undefined, as AUC is on one class, gives NaN. The resamples are paired as above.
+    """
+    found = {name: [float(value)] for name, value in metrics(list(range(len(prompt_ids)))).items() if isfinite(value)}
+    distinct, prompt_of_row = np.unique(prompt_ids, return_inverse=True)
+    n, rng = len(distinct), np.random.default_rng(12345)
+    for _ in range(RESAMPLES if found else 0):
+        repeats = np.bincount(rng.integers(n, size=n), minlength=n)[prompt_of_row]
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                values = metrics(np.repeat(np.arange(len(repeats)), repeats).tolist())
+        except (ValueError, ArithmeticError):
+            values = {}
+        for name, column in found.items():
+            column.append(float(values.get(name, nan)))
+    return found
+
+
 def percentile_interval(value: float, resampled: np.ndarray, prompts: int) -> JsonDict:
     """The middle 95% of a bootstrap's values."""
-    if prompts == 1:
+    if prompts == 1 or not len(defined := resampled[np.isfinite(resampled)]):
         return {"value": float(value), "low": None, "high": None}
-    low, high = np.percentile(resampled, [2.5, 97.5])
+    low, high = np.percentile(defined, [2.5, 97.5])
     return _entry(value, low, high)
 
 

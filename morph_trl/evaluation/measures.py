@@ -3,9 +3,10 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from zlib import crc32
 
 import numpy as np
 
@@ -42,8 +43,26 @@ class Measure:
         return method(np.array([self.parts[index] for index in prompt_ids]), self.statistic)
 
 
-def measures(rows: list[Row], labelled: Sequence[Row] = ()) -> dict[str, Measure]:
-    """Every metric that at least one row could be judged on, the task's headline metric first."""
+@dataclass
+class SetMeasure(Measure):
+    """A task's metric of the whole set, which is known only on all of its prompts.
+
+    Args:
+        parts: A checksum of each prompt's completions, which tells where two evaluations differ.
+        values: The metric, and then its bootstrap values.
+    """
+
+    resampled: bool = True
+    values: Sequence[float] = ()
+
+    def over(self, prompt_ids: Iterable[int]) -> tuple[float, np.ndarray]:
+        return self.values[0], np.array(self.values[1:])
+
+
+def measures(
+    rows: list[Row], labelled: Sequence[Row] = (), set_metrics: Mapping[str, Sequence[float]] | None = None
+) -> dict[str, Measure]:
+    """Every metric that at least one row could be judged on: the task's first, then those of the whole set."""
     found = _by_language([row for row in rows if row.get(COUNTS)])
     for name in dict.fromkeys(name for row in rows for name in row["metrics"] if name not in found):
         judged = [row for row in rows if row["metrics"].get(name) is not None]
@@ -56,6 +75,10 @@ def measures(rows: list[Row], labelled: Sequence[Row] = ()) -> dict[str, Measure
             values = [row["metrics"][name] for row in judged]
             top = 1.0 if all(0 <= value <= 1 for value in values) else None
             found[name] = Measure(_sum_by_prompt(judged, [(value, 1) for value in values]), top)
+    if set_metrics:
+        checksums = _sum_by_prompt(rows, [[crc32(row["completion"].encode(errors="replace"))] for row in rows])
+        whole = {name: SetMeasure(checksums, None, values=values) for name, values in set_metrics.items()}
+        found = dict(list(found.items())[:1]) | whole | found | whole
     found |= _across_samples(rows) | _by_verifier(labelled or rows)
     return {name: measure for name, measure in found.items() if measure.parts}
 

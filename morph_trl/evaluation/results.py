@@ -8,14 +8,14 @@ from pkgutil import resolve_name
 
 from morph_trl.evaluation.files import json_lines, write_output
 from morph_trl.evaluation.intervals import interval, paired_interval, paired_percentile_interval, percentile_interval
-from morph_trl.evaluation.measures import Measure, measures
+from morph_trl.evaluation.measures import Measure, SetMeasure, measures
 from morph_trl.feature import FUNCTIONS
 from morph_trl.utils.errors import MorphError, unknown
 from morph_trl.utils.logging import logger
 from morph_trl.utils.types import JsonDict, Row
 
 VERSION = 1
-_LOWER_IS_BETTER = ("loss", "repeated_trigrams", "tool_errors")
+_LOWER_IS_BETTER = ("loss", "repeated_trigrams", "tool_errors", "calibration_error")
 
 
 @dataclass
@@ -27,12 +27,18 @@ class Evaluation:
         settings: The task's name and the decoding settings.
         labelled: Answers that came with a correctness label, each with the score of the model's verifier.
         latents: For a latent model, the results of its ablations.
+        set_metrics: Each of the task's metrics of the whole set: its value, and then its bootstrap values.
+        tables: The task's breakdowns, such as each class's scores.
+        baselines: By name, the `metrics` of a method that needs no model, and the paired `difference` from it.
     """
 
     rows: list[Row] = field(repr=False)
     settings: JsonDict = field(default_factory=dict)
     labelled: list[Row] = field(default_factory=list, repr=False)
     latents: JsonDict = field(default_factory=dict)
+    set_metrics: dict[str, list[float]] = field(default_factory=dict, repr=False)
+    tables: dict[str, list[Row]] = field(default_factory=dict, repr=False)
+    baselines: JsonDict = field(default_factory=dict, repr=False)
 
     @property
     def n(self) -> int:
@@ -58,7 +64,7 @@ class Evaluation:
 
     @cached_property
     def _measures(self) -> dict[str, Measure]:
-        found = measures(self.rows, self.labelled)
+        found = measures(self.rows, self.labelled, self.set_metrics)
         return dict(sorted(found.items(), key=lambda item: item[0] != self.settings.get("metric")))
 
     @cached_property
@@ -67,7 +73,9 @@ class Evaluation:
         metrics = {}
         for name, measure in self._measures.items():
             value, spread = measure.over(measure.parts)
-            if measure.resampled:
+            if isinstance(measure, SetMeasure):
+                metrics[name] = percentile_interval(value, spread, len(measure.parts))
+            elif measure.resampled:
                 signature = self.settings.get("signatures", {}).get(name.partition("_")[0])
                 metrics[name] = percentile_interval(value, spread, len(measure.parts)) | {"signature": signature}
             elif measure.paired:
@@ -83,16 +91,14 @@ class Evaluation:
             counts["sources_cut"] = len({row["prompt_id"] for row in self.rows if row["source_cut"]})
         if self.labelled:
             counts |= {"labelled": len(self.labelled), "labelled_prompts": len({r["prompt_id"] for r in self.labelled})}
-        return (
-            counts
-            | {"metrics": self.metrics, "settings": self.settings}
-            | ({"latents": self.latents} if self.latents else {})
-        )
+        optional = {"latents": self.latents, "tables": self.tables, "simple_baselines": self.baselines}
+        return counts | {"metrics": self.metrics, "settings": self.settings} | {k: v for k, v in optional.items() if v}
 
     def save(self, path: str | Path) -> None:
         """Write the metrics and every row as one JSON object."""
         rows = {"rows": self.rows} | ({"labelled_rows": self.labelled} if self.labelled else {})
-        write_output(path, json_lines([{"version": VERSION, **self.to_json(), **rows}]))
+        whole = {"set_metrics": self.set_metrics} if self.set_metrics else {}
+        write_output(path, json_lines([{"version": VERSION, **self.to_json(), **rows, **whole}]))
 
     @classmethod
     def load(cls, path: str | Path) -> "Evaluation":
@@ -104,7 +110,8 @@ class Evaluation:
             raise MorphError(f"{path} is not a saved evaluation ({error!r}). Evaluate again.") from error
         if version != VERSION:
             raise MorphError(f"{path} has format version {version}, not {VERSION}. Upgrade, or evaluate again.")
-        return cls(rows, settings, saved.get("labelled_rows", []), saved.get("latents", {}))
+        optional = (saved.get(key, {}) for key in ("latents", "set_metrics", "tables", "simple_baselines"))
+        return cls(rows, settings, saved.get("labelled_rows", []), *optional)
 
 
 def compare(before: Evaluation, after: Evaluation) -> dict[str, JsonDict]:
@@ -126,6 +133,8 @@ def compare(before: Evaluation, after: Evaluation) -> dict[str, JsonDict]:
     for name in (name for name in new if name in old):
         shared = sorted(old[name].parts.keys() & new[name].parts.keys())
         if not shared or old[name].resampled != new[name].resampled:
+            continue
+        if any(isinstance(side, SetMeasure) and len(side.parts) > len(shared) for side in (old[name], new[name])):
             continue
         (was, was_spread), (now, now_spread) = old[name].over(shared), new[name].over(shared)
         differing = sum(bool((old[name].parts[index] != new[name].parts[index]).any()) for index in shared)

@@ -10,6 +10,7 @@ from morph_trl.evaluation.grading import grade, source_columns, summarise
 from morph_trl.evaluation.hooks import (
     NO_OPTIONS,
     Ablations,
+    EvaluationFeature,
     FeatureOptions,
     Scorer,
     Tools,
@@ -23,6 +24,7 @@ from morph_trl.evaluation.results import Evaluation
 from morph_trl.evaluation.selection import limit_rows
 from morph_trl.evaluation.translation import truncate_sources
 from morph_trl.tasks.base import Task
+from morph_trl.tasks.table import TableTask
 from morph_trl.tasks.translation import Translation
 from morph_trl.utils.types import EvalRows, Model, Row, Tokenizer
 
@@ -70,6 +72,8 @@ def evaluate(
     Returns:
         The graded rows, and their metrics with 95% intervals.
     """
+    if isinstance(task, TableTask) and not task.pattern and (task.data or task.test_data):
+        task.rows("test")  # which settles its labels or schema, and its token budget
     decoding = Decoding.of(task, samples, temperature, max_new_tokens, batch_size, seed)
     options = FeatureOptions(verifier, ablations, tools, max_tool_calls)
     features = evaluation_features(feature_names(options, model=model), options)
@@ -77,13 +81,13 @@ def evaluate(
     tokenizer = with_template(tokenizer, task.template)
     for feature in features:
         feature.check(())
-    evaluation = _evaluate_once(model, tokenizer, task, selected, decoding, options)
+    evaluation = _evaluate_once(model, tokenizer, task, selected, decoding, options).with_headline(metric)
     plain = replace(options, verifier=None)
     for feature in features:
         feature.after_evaluation(
             model, evaluation, lambda: _evaluate_once(model, tokenizer, task, selected, decoding, plain)
         )
-    return evaluation.with_headline(metric)
+    return evaluation
 
 
 def _evaluate_once(
@@ -110,6 +114,30 @@ def load_verifier(model: Model, tokenizer: Tokenizer, options: FeatureOptions = 
     return next(filter(None, (feature.load_verifier(model, tokenizer) for feature in features)), None)
 
 
+def generate_samples(
+    model: Model,
+    tokenizer: Tokenizer,
+    task: Task,
+    rows: list[Row],
+    decoding: Decoding,
+    progress: str | None,
+    features: list[EvaluationFeature],
+) -> list[Sample]:
+    """Every sample, grouped by row. The `features` have prepared `rows`."""
+    if isinstance(task, TableTask):
+        from morph_trl.evaluation.answers import answerer_for, with_fitted_prompts
+
+        inputs = model_inputs(model, tokenizer, with_fitted_prompts(tokenizer, task, rows), features)
+        return answerer_for(tokenizer, task).generate(model, inputs, decoding, progress)
+    inputs, n = model_inputs(model, tokenizer, rows, features), decoding.samples
+    generated = (feature.generate(model, tokenizer, task, inputs, decoding, progress) for feature in features)
+    samples = next(filter(None, generated), None)
+    samples = samples or list(map(Sample, *complete(model, tokenizer, inputs, decoding, progress)))
+    for place, row in enumerate(inputs):
+        reopen_reasoning(tokenizer, row, samples[place * n : (place + 1) * n])
+    return samples
+
+
 def generate_and_grade(
     model: Model,
     tokenizer: Tokenizer,
@@ -128,12 +156,7 @@ def generate_and_grade(
         features = evaluation_features(feature_names(options, tokenizer=tokenizer, task=task, rows=shard), options)
         for feature in features:
             shard = feature.prepare_rows(tokenizer, task, shard)
-        inputs = model_inputs(model, tokenizer, shard, features)
-        generated = (feature.generate(model, tokenizer, task, inputs, decoding, progress) for feature in features)
-        samples = next(filter(None, generated), None)
-        samples = samples or list(map(Sample, *complete(model, tokenizer, inputs, decoding, progress)))
-        for place, row in enumerate(inputs):
-            reopen_reasoning(tokenizer, row, samples[place * n : (place + 1) * n])
+        samples = generate_samples(model, tokenizer, task, shard, decoding, progress, features)
         texts, finished = [sample.text for sample in samples], [sample.finished for sample in samples]
         graded = grade(task, [row for row in shard for _ in range(n)], texts, finished, votes=n > 1)
         groups: list[list[Row]] = [[] for _ in shard]

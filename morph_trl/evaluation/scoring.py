@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from morph_trl.data.formats.files import read_records
+from morph_trl.data.patterns import cell_text
 from morph_trl.evaluation.grading import grade, source_columns, summarise
 from morph_trl.evaluation.results import Evaluation
 from morph_trl.rewards.completions import text_of
@@ -44,7 +45,7 @@ def score_file(path: str | Path, task: Task, column: str = "completion", encodin
         source | row | ({} if known else {"finished": source.get("finished")})
         for source, row in zip(sources, graded, strict=True)
     ]
-    evaluation = summarise(task, rows, {"column": column})
+    evaluation = summarise(task, rows, {"column": column}, columns)
     if evaluation.unjudged == evaluation.n:
         raise MorphError(f"The {task.name} task could judge no row of {path}. Check its gold answers, and --task.")
     if len(ids) < len(rows) and "pass@1" not in evaluation.metrics:
@@ -56,4 +57,4 @@ def _completion(record: Row, column: str) -> str:
     if column not in record:
         raise MorphError(f"There is no column {column!r}, only {', '.join(map(repr, record))}. Name one with --column.")
     value = record[column]
-    return str(value) if isinstance(value, int | float) else text_of(value)
+    return str(value) if isinstance(value, int | float) else cell_text(value) if isinstance(value, dict) else text_of(value)

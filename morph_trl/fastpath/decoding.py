@@ -1,7 +1,7 @@
 """Continuous batching: a waiting prompt takes the place of a finished row."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -63,13 +63,16 @@ class Batch:
         self._inputs: list[int] = []  # each row's latest input, from which a feature builds its next one
         self._graph_of: tuple[int, ...] = ()
 
-    def run(self, requests: list[Request], capacity: Callable[[int], int]) -> Iterator[tuple[Request, list[int], bool]]:
+    def run(
+        self, requests: Sequence[Request], capacity: Callable[[int], int]
+    ) -> Iterator[tuple[Request, list[int], bool]]:
         """Yield each row's new tokens as they come, and whether it has finished.
 
         Args:
+            requests: A deque is consumed in place, so the caller may append to it between tokens.
             capacity: How many rows may run at once, from the length of their longest prompt.
         """
-        waiting, longest = deque(requests), 0
+        waiting, longest = requests if isinstance(requests, deque) else deque(requests), 0
         while waiting or self.rows:
             slots = capacity(max(longest, len(waiting[0].inputs))) if waiting else 0
             if waiting and slots - len(self.rows) >= min(max(1, slots // _REFILL_SHARE), len(waiting)):
@@ -188,9 +191,7 @@ class Batch:
             if min(tokens, default=0) < 0:
                 raise non_finite_error(self.lm, "logits are")
             row.completion += tokens
-            unfinished.append(
-                len(row.completion) < self.sampling.max_new_tokens and row.completion[-1] not in self.stops
-            )
+            unfinished.append(self._runs_on(row))
             if tokens:
                 yield row, tokens, not unfinished[-1]
         if not any(unfinished) and self.hooks.is_plain and not self.context and not self.rows[0].prefix:
@@ -199,6 +200,9 @@ class Batch:
         if not all(unfinished):
             kept = self.cache.keep(unfinished)
             self.rows, self._inputs = [self.rows[slot] for slot in kept], [self._inputs[slot] for slot in kept]
+
+    def _runs_on(self, row: Request) -> bool:
+        return len(row.completion) < self.sampling.max_new_tokens and row.completion[-1] not in self.stops
 
     def _tensor(self, values: list[int] | list[list[int]]) -> Tensor:
         return torch.tensor(values, device=self.device)

@@ -102,10 +102,14 @@ def generate(
         MorphError: If a prompt is empty or too long for the model, the logits are not finite, or one row does not fit
             in memory.
     """
+    return sampler_for(model, weights, drafts).generate(prompts, sampling, batch_size, progress, skills)
+
+
+def sampler_for(model: Model, weights: Weights | None = None, drafts: bool = True) -> "Sampler":
+    """The one that `keeping_packed_weights` holds, or else a new one."""
     kept = _kept_sampler.get()
     reuses = kept and kept.model is model and (kept.weights, kept.drafts) == (weights, drafts)
-    sampler = kept if kept and reuses else Sampler(model, weights, drafts)
-    return sampler.generate(prompts, sampling, batch_size, progress, skills)
+    return kept if kept and reuses else Sampler(model, weights, drafts)
 
 
 @contextmanager
@@ -147,7 +151,7 @@ class Sampler:
         """See the function `generate`."""
         if not prompts:
             return []
-        rows = self._checked(prompts, sampling, skills)
+        rows = self.checked(prompts, sampling, skills)
         hooks, reason = forward_hooks(self.lm), unsupported_reason(self.model)
         padded, completions = bool(reason) or hooks.decodes, dict[int, list[int]]()
         bytes_of = partial(row_bytes, self.lm, new_tokens=sampling.max_new_tokens, padded_prefill=padded)
@@ -189,8 +193,8 @@ class Sampler:
             if unmatched or unsupported_reason(self.model) or not hooks.is_plain:
                 transformers_generate(self.model, [prompt], sampling, streamer=streamer)
                 return
-            requests = queue_up([np.array(self._checked([prompt], sampling, None)[0])], 1, share=False)
-            batch, self._context = self._batch(hooks, backbone, sampling, self._context), None
+            requests = queue_up([np.array(self.checked([prompt], sampling, None)[0])], 1, share=False)
+            batch, self._context = self.batch(hooks, backbone, sampling, self._context), None
             streamer.put(torch.tensor(prompt))
             for _, tokens, _ in batch.run(requests, lambda _: 1):
                 for token in tokens:
@@ -198,7 +202,7 @@ class Sampler:
             self._context = batch.context
             streamer.end()
 
-    def _checked(
+    def checked(
         self, prompts: Sequence[list[int]], sampling: Sampling, skills: Sequence[str | None] | None
     ) -> TokenRows:
         """The prompts, with the marks of the model's features."""
@@ -225,18 +229,25 @@ class Sampler:
         finish: Callable[[int, list[int]], None],
     ) -> None:
         hooks, indices = forward_hooks(self.lm), list(prompts)
-        batch = self._batch(hooks, backbone, sampling, None)
+        batch = self.batch(hooks, backbone, sampling, None)
         inputs = [hooks.expand(np.array(prompt))[0] for prompt in prompts.values()]
         for row, _, finished in batch.run(queue_up(inputs, limit.limit, hooks.is_plain and not batch.graph), limit):
             if finished:
                 finish(indices[row.index], row.completion)
 
-    def _batch(self, hooks: ForwardHooks, backbone: Backbone, sampling: Sampling, context: Context | None) -> Batch:
+    def batch(
+        self,
+        hooks: ForwardHooks,
+        backbone: Backbone,
+        sampling: Sampling,
+        context: Context | None,
+        kind: type[Batch] = Batch,
+    ) -> Batch:
         # Routing to experts has shapes that depend on the data.
         static = hooks.is_plain and not fused_experts(self.lm) and sampling.max_new_tokens >= _GRAPH_FROM_TOKENS
         usable = static and self.graph and not self.graph.failure
         graph = self.graph if usable and not graphs.has_foreign_hooks(self.lm.base_model) else None
-        return Batch(self.lm, hooks, backbone, sampling, self.drafts and hooks.is_plain and not graph, graph, context)
+        return kind(self.lm, hooks, backbone, sampling, self.drafts and hooks.is_plain and not graph, graph, context)
 
     @contextmanager
     def prepared(self, rows: int, steps: int) -> Iterator[Backbone]:

@@ -12,8 +12,8 @@ from morph_trl.export.loss import LossCheck
 from morph_trl.export.merge import PROBE, Saved, check_folder, load_merged, write_model
 from morph_trl.models.hooks import tool_names
 from morph_trl.models.saved import saved_record
-from morph_trl.stage.recipes import read_columns, read_mapping
-from morph_trl.tasks.registry import TASKS, get_task
+from morph_trl.stage.recipes import columns_in, read_mapping
+from morph_trl.tasks.registry import TASKS, task_of_run, get_task
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
 from morph_trl.utils.types import JsonDict, Kwargs
@@ -81,6 +81,8 @@ def _rows_of_the_run(record: JsonDict) -> tuple[Dataset, str] | None:
     """Its held-out rows if it had some, else its training rows. A task of the user's own is code, and is not run."""
     settings = record.get("settings") or {}
     task, name = settings.get("task"), settings.get("dataset_name")
+    if recorded := task_of_run(record):
+        return recorded.rows("test") or recorded.rows("train"), f"the test split of the task {task}"
     if task in TASKS:
         options = read_mapping("task_options", settings.get("task_options"))
         own = {"data": name} if name and record["method"] != "dpo" else {}
@@ -91,7 +93,7 @@ def _rows_of_the_run(record: JsonDict) -> tuple[Dataset, str] | None:
         name,
         config=settings.get("dataset_config"),
         split=settings.get("dataset_train_split", "train"),
-        columns=read_columns(settings.get("columns"), settings.get("dataset_text_field", "text")),
+        columns=columns_in(settings),
         encoding=settings.get("encoding"),
         skip_broken=bool(settings.get("skip_broken")),
     )

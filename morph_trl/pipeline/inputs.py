@@ -22,6 +22,7 @@ from morph_trl.data.unused import find_unused, reward_columns
 from morph_trl.feature import Components, Rows, RunSetup
 from morph_trl.models.loading import load_tokenizer
 from morph_trl.models.saved import base_of, saved_components, saved_template
+from morph_trl.pipeline.job import set_up_job
 from morph_trl.pipeline.rewards import configure_rewards, load_rewards
 from morph_trl.pipeline.validation import check_options
 from morph_trl.stage.hooks import Inputs, feature_names, stage_features
@@ -29,6 +30,7 @@ from morph_trl.stage.options import Stage
 from morph_trl.trainers.config import data_settings
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
+from morph_trl.utils.paths import is_local
 from morph_trl.utils.types import Kwargs
 
 TEXT_COLUMNS = ("text", "messages", "prompt", "completion", "chosen")
@@ -59,11 +61,12 @@ def gather_inputs(
         indices = _hold_out_and_sample(stage, inputs)
         from_files = locate is not None or stage.data.dataset_streaming
         as_read = inputs.train if from_files else None  # before features drop any column
+        set_up_job(stage, inputs, config or PreTrainedConfig(), bool(mined))
         inputs.features = stage_features(stage, inputs)
         for feature in inputs.features:
             feature.transform(inputs)
         inputs.notes += _apply_system_prompt(stage, inputs.train, tokenizer)
-        settings = _set_up_run(stage, inputs, config or PreTrainedConfig())
+        settings = inputs.settings = _set_up_run(stage, inputs, config or PreTrainedConfig())
         if stage.method.paired and isinstance(inputs.train, Dataset):
             from morph_trl.pipeline.pair_sample import sample_pairs
 
@@ -209,8 +212,11 @@ def _reading_options(stage: Stage, split: str) -> Kwargs:
 def _hold_out_and_sample(stage: Stage, inputs: Inputs) -> np.ndarray | None:
     """Split `inputs.train`. Returns the indices of the rows that stay in it, or None if all do."""
     data, args, rows = stage.data, stage.args, inputs.train
-    if args.eval_strategy != "no" and not data.eval_fraction:
-        reading = read_source(str(data.dataset_name), **_reading_options(stage, data.dataset_test_split))
+    if stage.task and stage.rows_from_task and args.eval_strategy != "no" and not data.eval_fraction:
+        inputs.held_out = stage.task.pairs("test") if stage.method.paired else stage.task.rows("test")
+    elif args.eval_strategy != "no" and not data.eval_fraction:
+        source, options = data.eval_data or data.dataset_name or "", _reading_options(stage, data.dataset_test_split)
+        reading = read_source(source, **options | ({"config": None} if is_local(source) else {}))
         inputs.held_out = checked_dataset(
             with_files_checked(reading, data.skip_broken) if shows_attachments(stage) else reading, data.encoding
         )

@@ -14,7 +14,7 @@ from morph_trl.models.saved import fingerprint
 from morph_trl.pipeline.report import StageRecord
 from morph_trl.pipeline.run_directory import digest_code, load_result, save_result
 from morph_trl.pipeline.spec import Step, flatten
-from morph_trl.stage.recipes import read_columns
+from morph_trl.stage.recipes import columns_in
 from morph_trl.utils.digests import digest, digest_files
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.files import write_file
@@ -39,7 +39,7 @@ def claim(folder: Path) -> None:
 def step_digests(step: Step, model: str | None, mined: Path | None) -> dict[str, str]:
     """A digest of each input that decides the step's result. The keys are stored on disk, so they must not change."""
     settings = shown_settings(step.settings)
-    sources = map(settings.get, ("dataset_name", "data", "chat_template_path"))
+    sources = map(settings.get, ("dataset_name", "eval_data", "data", "chat_template_path"))
     paths = flatten([*sources, *settings["task_options"].values(), mined])
     model = model or settings.get("tokenizer")
     optional = {"verifier": settings.get("verifier") and fingerprint(settings["verifier"])}
@@ -47,7 +47,7 @@ def step_digests(step: Step, model: str | None, mined: Path | None) -> dict[str,
     optional["prompts"] = step.round and digest(f"{step.round.number} {step.round.validation}")
     optional["starting adapter's base"] = model and saved_digest(model)  # a redone adapter may have equal weights
     if settings.get("task") != "translation" and not settings.get("dataset_streaming"):  # those never load all rows
-        reading = {"columns": read_columns(settings.get("columns")), "encoding": settings.get("encoding")}
+        reading = {"columns": columns_in(settings | {"dataset_text_field": None}), "encoding": settings.get("encoding")}
         optional["attached files"] = digest_attached(paths, **reading)
     return {name: value for name, value in optional.items() if value} | {
         "settings": digest(json.dumps([step.kind, settings], sort_keys=True, default=str)),

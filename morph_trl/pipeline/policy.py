@@ -161,7 +161,7 @@ def load_policy(stage: Stage, tokenizer: PreTrainedTokenizerBase) -> tuple[PreTr
     source = absolute_name(model.model_name_or_path)  # an adapter stores it, and may be loaded from another directory
     from_adapter = adapter_base(source, model.model_revision) is not None
     adapted = from_adapter or model.use_peft
-    if "learning_rate" not in stage.given:
+    if "learning_rate" not in stage.given | stage.defaults:
         default = stage.method.adapter_learning_rate if adapted else stage.method.learning_rate
         args.learning_rate = SCRATCH_LEARNING_RATE if model.architecture else default
 

@@ -21,12 +21,13 @@ from morph_trl.utils.errors import MorphError
 from morph_trl.utils.files import LOCK, is_transient
 from morph_trl.utils.imports import import_object
 from morph_trl.utils.logging import logger
+from morph_trl.utils.paths import is_local, source_list
 from morph_trl.utils.types import JsonDict
 
 RUN, EVALUATION = "_run.json", "_evaluation.json"  # `push_to_hub` skips names that start with an underscore
 WEIGHTS = ("*.safetensors",)
 START_MODEL = "the starting model"  # a key of `input_digests`
-_INPUT_PATHS = ("model_name_or_path", "dataset_name", "verifier", "chat_template_path")
+_INPUT_PATHS = ("model_name_or_path", "dataset_name", "eval_data", "verifier", "chat_template_path")
 
 
 class RunDirectory:
@@ -156,17 +157,18 @@ def requested_settings(stage: Stage) -> JsonDict:
     """The settings in a run's identity. Local paths are left out: `input_digests` covers their content."""
     settings = resolved_settings(stage)
     settings |= {"method": stage.method.name, "learning_rate": stage.given.get("learning_rate")}
-    return {key: value for key, value in settings.items() if not (key in _INPUT_PATHS and os.path.exists(value or ""))}
+    return {key: value for key, value in settings.items() if not (key in _INPUT_PATHS and is_local(value))}
 
 
 def input_digests(stage: Stage, inputs: Inputs) -> dict[str, str]:
     """The digests in a run's identity. The keys are stored on disk, so they must not change."""
     data, model = stage.data, stage.model
+    sources = [*source_list(data.dataset_name), *source_list(data.eval_data)]
     streamed = not all(isinstance(rows, Dataset) for rows in inputs.datasets)
     # A pinned Hub revision is among the settings; the fingerprint would be that of the latest one.
     no_fingerprint = model.architecture or model.model_revision and not os.path.isdir(model.model_name_or_path)
     return {
-        DATA: digest_files([data.dataset_name]) if streamed else digest_rows(*inputs.datasets),
+        DATA: digest_files(sources) if streamed else digest_rows(*inputs.datasets),
         START_MODEL: "" if no_fingerprint else fingerprint(model.model_name_or_path),
         "the verifier": fingerprint(data.verifier) if data.verifier else "",
         "the judge": fingerprint(data.judge_model) if data.judge_model and not data.judge_url else "",

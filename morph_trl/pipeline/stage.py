@@ -6,7 +6,6 @@ from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from pkgutil import resolve_name
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from datasets import Dataset
@@ -15,7 +14,7 @@ from transformers import PrinterCallback, ProgressCallback
 from morph_trl.checkpointing.disk import disk_full_advice
 from morph_trl.checkpointing.folder import locked
 from morph_trl.checkpointing.health import ResumeRefused
-from morph_trl.checkpointing.identity import DATA, RunIdentity, shown_settings
+from morph_trl.checkpointing.identity import DATA, RunIdentity, as_json, shown_settings
 from morph_trl.checkpointing.signals import stop_signals
 from morph_trl.data.attachments import ATTACHMENTS
 from morph_trl.export.trainer import measured_in_training
@@ -26,6 +25,7 @@ from morph_trl.models.quantization import four_bit_record
 from morph_trl.models.record import versions
 from morph_trl.models.saved import absolute_name, adapter_base, base_of, base_revision, saved_record
 from morph_trl.pipeline.inputs import gather_inputs, limit_held_out
+from morph_trl.pipeline.job import conclude_job, table_task
 from morph_trl.pipeline.policy import check_model, load_policy, starting_model
 from morph_trl.pipeline.progress import Progress
 from morph_trl.pipeline.report import StageRecord, write_report
@@ -43,11 +43,13 @@ from morph_trl.stage.hooks import Inputs, ModelInfo
 from morph_trl.stage.options import Stage
 from morph_trl.trainers.base import MorphTrainer
 from morph_trl.utils.logging import logger
-from morph_trl.utils.ranks import run_on_main_process
+from morph_trl.utils.paths import is_local, source_list
+from morph_trl.utils.ranks import is_sharded, run_on_main_process
 from morph_trl.utils.types import JsonDict
 
 if TYPE_CHECKING:
     from morph_trl.evaluation import EvaluationCallback
+    from morph_trl.pipeline.mislabelled import LabelHistory
 
 
 def run_stage(stage: Stage) -> None:
@@ -87,7 +89,7 @@ def train(stage: Stage, mined: str | None = None, directory: RunDirectory | None
     """
     args, start, settings = stage.args, time.perf_counter(), requested_settings(stage)
     with starting_model(stage) as sizes:
-        inputs = _checked_inputs(stage, mined)
+        inputs = checked_inputs(stage, mined)
         if args.push_to_hub:
             from morph_trl.export.hub import Repository
 
@@ -99,9 +101,11 @@ def train(stage: Stage, mined: str | None = None, directory: RunDirectory | None
         # Load the weights and build the trainer.
         limit_held_out(stage, inputs)
         progress = Progress(stage.method.name.upper(), bar=not args.disable_tqdm)
-        trainer = _build(stage, inputs, progress)
+        trainer = build_trainer(stage, inputs, progress)
         trainer.checkpoints.recipe = identity
-        evaluation = _add_evaluation(trainer, stage, inputs)
+        evaluation = add_evaluation(trainer, stage, inputs)
+
+        history = _label_history(trainer, stage, mined)
 
         # Train.
         with closing(progress):
@@ -112,6 +116,9 @@ def train(stage: Stage, mined: str | None = None, directory: RunDirectory | None
         if evaluation and (keeps_best or args.resume_from_checkpoint and evaluation.last is None):
             trainer.evaluate()  # so that the report shows the model that is saved
         last = evaluation.last if evaluation else None
+        if table_task(stage) and generates_in_training(stage):
+            last = conclude_job(trainer, stage) or last
+        suspects = history.suspects(stage.task, inputs) if history else []  # type: ignore[arg-type]
         for feature in inputs.features:
             feature.report(last.metrics if last else {})
 
@@ -124,24 +131,16 @@ def train(stage: Stage, mined: str | None = None, directory: RunDirectory | None
         if REFERENCE in getattr(trainer.model, "peft_config", {}):
             trainer.model.delete_adapter(REFERENCE)
         trainer.checkpoints.save_final(lambda: _provenance(trainer, stage, inputs) | results)
-    name, shown = stage.method.name, shown_settings(stage.given) | {"learning_rate": args.learning_rate}
+        if suspects and args.should_save:
+            from morph_trl.pipeline.mislabelled import save_suspects
+
+            save_suspects(suspects, Path(args.output_dir), last)
+    name, shown = stage.method.name, shown_settings(stage.defaults | stage.given) | {"learning_rate": args.learning_rate}
     warnings = [*inputs.warnings, *trainer.warnings, *filter(None, [trainer.checkpoints.problem])]
     return StageRecord(name, name, trainer.state.log_history, last, facts, shown, warnings=warnings)
 
 
-def dry_run(stage: Stage) -> None:
-    """Check the settings and the data, and for GRPO the reward signal. Nothing is written to `output_dir`."""
-    use_all_cores()
-    check_output_dir(Path(stage.args.output_dir))
-    with starting_model(stage), TemporaryDirectory() as folder:
-        inputs = _checked_inputs(stage)
-        if stage.method.generates:
-            stage.args.output_dir, stage.args.push_to_hub, stage.args.report_to = folder, False, []
-            _build(stage, inputs, Progress("", bar=False)).check_signal()
-    logger.info("Dry run: nothing was trained or written.")
-
-
-def _checked_inputs(stage: Stage, mined: str | None = None) -> Inputs:
+def checked_inputs(stage: Stage, mined: str | None = None) -> Inputs:
     """Everything that can fail without the weights."""
     model = ModelInfo.of(stage.model.model_name_or_path, stage.model.model_revision, stage.args.trust_remote_code)
     check_model(stage, model)
@@ -150,7 +149,7 @@ def _checked_inputs(stage: Stage, mined: str | None = None) -> Inputs:
     return inputs
 
 
-def _build(stage: Stage, inputs: Inputs, progress: Progress) -> MorphTrainer:
+def build_trainer(stage: Stage, inputs: Inputs, progress: Progress) -> MorphTrainer:
     if stage.args.hub_token:  # or the trainer would save it in training_args.bin
         os.environ["HF_TOKEN"], stage.args.hub_token = stage.args.hub_token, None
     rewards = load_rewards(stage, inputs.rewards, inputs.features)
@@ -178,9 +177,9 @@ def _build(stage: Stage, inputs: Inputs, progress: Progress) -> MorphTrainer:
     return trainer
 
 
-def _add_evaluation(trainer: MorphTrainer, stage: Stage, inputs: Inputs) -> "EvaluationCallback | None":
-    """With `eval_fraction`: generate for the held-out rows, and grade with the task or else against their answers."""
-    if not stage.data.eval_fraction or stage.data.pretrain or not generates_in_training(stage):
+def add_evaluation(trainer: MorphTrainer, stage: Stage, inputs: Inputs) -> "EvaluationCallback | None":
+    """With `eval_fraction` or `eval_data`: generate for the held-out rows, and grade with the task or else against their answers."""
+    if not (stage.data.eval_fraction or stage.data.eval_data) or stage.data.pretrain or not generates_in_training(stage):
         return None
     from morph_trl.evaluation import EvaluationCallback
 
@@ -189,9 +188,9 @@ def _add_evaluation(trainer: MorphTrainer, stage: Stage, inputs: Inputs) -> "Eva
 
     held_out: Dataset = inputs.held_out
     rows, task = held_out, stage.task
-    if task is not None:
+    if task is not None and not (table_task(stage) and "reference" in rows.column_names):
         # Pairs and mined rows lack the grader's columns, so use the task's rows that have the same prompts.
-        known = {prompt_key(row): row for row in task.rows("train")} if stage.rows_from_task else {}
+        known = {prompt_key(row): row for row in task.rows("test" if stage.data.eval_data else "train")} if stage.rows_from_task else {}
         found = [known.get(key) for key in dict.fromkeys(map(prompt_key, rows))]
         rows, task = (found, task) if all(found) else (rows, None)
     if task is None and {"completion", "chosen", "messages"}.isdisjoint(held_out.column_names):
@@ -199,6 +198,14 @@ def _add_evaluation(trainer: MorphTrainer, stage: Stage, inputs: Inputs) -> "Eva
     callback = EvaluationCallback(trainer, task, rows, seed=stage.args.seed, template=stage.args.template)
     trainer.add_callback(callback)
     return callback
+
+
+def _label_history(trainer: MorphTrainer, stage: Stage, mined: str | None) -> "LabelHistory | None":
+    if stage.data.task != "classification" or not stage.method.supervised or mined or is_sharded(trainer):
+        return None
+    from morph_trl.pipeline.mislabelled import LabelHistory
+
+    return LabelHistory(trainer)
 
 
 def _facts(trainer: MorphTrainer, metrics: dict[str, float], seconds: float) -> JsonDict:
@@ -229,9 +236,17 @@ def _provenance(trainer: MorphTrainer, stage: Stage, inputs: Inputs) -> JsonDict
         "trainable_parameters": trainer.parameter_counts(),
         "announced_skills": sorted(skills),
         "holdout": inputs.holdout and asdict(inputs.holdout),
+        "task_options": as_json(_with_absolute_data(stage.task_options)) if stage.data.task else None,
         "settings": shown_settings(stage.given),
         "resolved_settings": resolved_settings(stage),
     }
+
+
+def _with_absolute_data(options: JsonDict) -> JsonDict:
+    """A task's options, from which `eval` can read its data again in any working directory."""
+    local = {key: source_list(options[key]) for key in ("data", "test_data") if is_local(options.get(key))}
+    absolute = {key: list(map(os.path.abspath, names)) for key, names in local.items()}
+    return options | {key: names if isinstance(options[key], list) else names[0] for key, names in absolute.items()}
 
 
 def _report(stage: Stage, directory: RunDirectory, record: StageRecord) -> None:

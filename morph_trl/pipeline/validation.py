@@ -1,18 +1,20 @@
 """Checks of a training stage's options, against each other and against the launch. They read no data or weights."""
 
 import os
-from pathlib import Path
 
 from transformers import TrainingArguments
 
+from morph_trl.data.job import TABLE_TASKS
 from morph_trl.models.distributed import FSDP, ZERO_3, cannot_shard, check_launch, check_shardable, sharding
 from morph_trl.models.saved import adapter_base, saved_record
 from morph_trl.stage.hooks import stage_features
 from morph_trl.stage.options import Stage
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
+from morph_trl.utils.paths import is_local
 
-_READING = ("dataset_config", "dataset_train_split", "dataset_test_split", "dataset_streaming", "columns", "encoding")
+_SPLITTING = ("dataset_train_split", "dataset_test_split", "dataset_streaming")
+_READING = ("dataset_config", "columns", "prompt_pattern", "encoding", "skip_broken")
 _GENERATING = "Generating in an evaluation"
 # Prefixes of the evaluation metrics that the trainers compute themselves. All others need generation.
 _TRAINER_METRICS = ("loss", "mean_token_accuracy", "entropy", "reward", "margin", "logps/", "completions/", "kl")
@@ -41,7 +43,8 @@ def check_options(stage: Stage) -> None:
         raise MorphError(
             "`system_prompt` goes into the template, and `chat_template_path` replaces that. Give one of them."
         )
-    if stage.rows_from_task and (name := next(filter(stage.given.get, (*_READING, "skip_broken")), None)):
+    unread = _SPLITTING if data.task in TABLE_TASKS else (*_SPLITTING, *_READING)
+    if stage.rows_from_task and (name := next(filter(stage.given.get, unread), None)):
         raise MorphError(f"A task reads its data by itself, so `{name}` would have no effect. Remove it, or the task.")
     if data.eval_fraction is not None and not 0 < data.eval_fraction < 1:
         raise MorphError("`eval_fraction` must be above 0 and below 1.")
@@ -51,8 +54,13 @@ def check_options(stage: Stage) -> None:
         raise MorphError("A stream has no length: give `max_steps`.")
     if data.dataset_streaming and (data.eval_fraction or data.max_rows):
         raise MorphError("A stream cannot be sampled: remove `eval_fraction` and `max_rows`, or `dataset_streaming`.")
-    if evaluates and not data.eval_fraction and (stage.rows_from_task or Path(data.dataset_name or "").exists()):
-        raise MorphError("Evaluating in training needs `eval_fraction`, or a Hub dataset with a `dataset_test_split`.")
+    if data.eval_data and (data.eval_fraction or data.pretrain or not evaluates):
+        raise MorphError("`eval_data` has no effect with `eval_fraction`, `pretrain` or `eval_strategy: no`. Keep one.")
+    has_no_split = stage.rows_from_task or not data.dataset_name or is_local(data.dataset_name)
+    if evaluates and not (data.eval_fraction or data.eval_data) and has_no_split:
+        raise MorphError(
+            "Evaluating in training needs `eval_fraction`, `eval_data`, or a Hub dataset with a `dataset_test_split`."
+        )
     if args.n_gpu > 1:
         raise MorphError(
             "Several GPUs are visible. Start with `accelerate launch`, or pick one with `CUDA_VISIBLE_DEVICES`."
@@ -80,7 +88,7 @@ def check_scaling(stage: Stage) -> None:
         "Muon": model.muon,
         "Loading in 4 or 8 bits": model.load_in_4bit or model.load_in_8bit or inherits_4bit,
         "Starting from an `architecture`": model.architecture,
-        _GENERATING: stage.data.eval_fraction and best_needs_generation,
+        _GENERATING: (stage.data.eval_fraction or stage.data.eval_data) and best_needs_generation,
     }
     for option in filter(used.get, used):
         check_shardable(args, option)

@@ -7,6 +7,7 @@ from typing import ClassVar
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, Trainer
 
 from morph_trl.data.holdout import Holdout
+from morph_trl.data.settings import Settings
 from morph_trl.data.templates import columns_of
 from morph_trl.feature import Components, Rows, RunSetup, detect, hook_classes
 from morph_trl.models.loading import load_tokenizer
@@ -61,6 +62,7 @@ class Inputs:
     warnings: list[str] = field(default_factory=list)  # about the data; the run repeats them in its closing lines
     features: list["StageFeature"] = field(default_factory=list)
     run: RunSetup | None = None
+    settings: Settings = field(default_factory=Settings)  # under which the rows are tokenized
 
     @property
     def report(self) -> str:

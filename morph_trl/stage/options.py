@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 from transformers import TrainingArguments
 from trl import ModelConfig
 
+from morph_trl.data.job import TABLE_TASKS
 from morph_trl.feature import Components
 from morph_trl.methods import Method
-from morph_trl.stage.recipes import read_mapping
+from morph_trl.stage.recipes import columns_in, read_mapping
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.types import Json, JsonDict
 
@@ -25,20 +26,22 @@ def _option(default: Json, summary: str) -> Json:
 class DataOptions:
     """The data, task and reward options. The first five have the names of TRL's `ScriptArguments`."""
 
-    dataset_name: str | None = _option(None, "A file, a folder or a Hub id. With a task: the task's data.")
+    dataset_name: list[str] | None = _option(None, "Files, a folder or a Hub id. With a task: the task's data.")
     dataset_config: str | None = _option(None, "The configuration of a Hub dataset.")
     dataset_train_split: str = _option("train", "The split to train on.")
     dataset_test_split: str = _option("test", "The split to evaluate on under `eval_strategy`.")
     dataset_streaming: bool = _option(False, "Read the rows as they are needed. Needs `max_steps`.")
     columns: dict[str, str] | str | None = _option(None, "Our column names mapped to yours: '{prompt: en}'.")
+    prompt_pattern: str | None = _option(None, "Build the prompt from columns: 'Classify: {text}'.")
     encoding: str | None = _option(None, "The encoding of text files, in place of the one detected.")
     skip_broken: bool = _option(False, "Leave broken rows out and count them.")
     max_rows: int | None = _option(None, "Train on a seeded sample of this many rows.")
     eval_fraction: float | None = _option(None, "Hold out this share of the prompts, and evaluate on it in training.")
+    eval_data: list[str] | None = _option(None, "Evaluate on these files in training. With a task: its test data.")
     task: str | None = _option(
         None,
-        "arithmetic, constraints, digits, gsm8k, math, motion, multiplication, stories, tool_calls, translation, "
-        "or module:name.",
+        "classification, extraction, arithmetic, constraints, digits, gsm8k, math, motion, multiplication, stories, "
+        "tool_calls, translation, or module:name.",
     )
     task_options: JsonDict | str | None = _option(None, "The task's options: '{digits: 3}'.")
     reward_funcs: list[str] | None = _option(
@@ -87,6 +90,7 @@ class Stage:
         args: The trainer's config.
         given: The options that the user set, as opposed to defaults.
         components: The configs of the components requested for a new adapter.
+        defaults: The options that the task has set.
     """
 
     method: Method
@@ -95,6 +99,17 @@ class Stage:
     args: TrainingArguments
     given: JsonDict
     components: Components = field(default_factory=dict)
+    defaults: JsonDict = field(default_factory=dict)
+
+    def apply_defaults(self, defaults: JsonDict) -> None:
+        """Set those of a task's options that the user has not. Its learning rate and LoRA settings are an adapter's."""
+        for name, value in defaults.items():
+            owner = self.model if name.startswith("lora_") else self.args
+            for_adapter = name == "learning_rate" or owner is self.model
+            overridden = name in self.given or name == "num_train_epochs" and self.args.max_steps > 0
+            if not overridden and (self.model.use_peft or not for_adapter):
+                setattr(owner, name, value)
+                self.defaults[name] = value
 
     @property
     def rows_from_task(self) -> bool:
@@ -119,8 +134,27 @@ class Stage:
             return None
         from morph_trl.tasks import get_task
 
-        source = {"data": data.dataset_name} if data.dataset_name and self.rows_from_task else {}
-        return get_task(data.task, **read_mapping("task_options", data.task_options) | source)
+        return get_task(data.task, **self.task_options)
+
+    @property
+    def task_options(self) -> JsonDict:
+        """`task_options`, with the stage's own options that the task takes."""
+        data, options = self.data, read_mapping("task_options", self.data.task_options)
+        if not self.rows_from_task:
+            return options
+        if data.eval_data and "test_data" in options:
+            raise MorphError("`eval_data` and the task option `test_data` both name the held-out rows. Keep one.")
+        own = {"data": data.dataset_name, "test_data": data.eval_data}
+        return options | {key: value for key, value in own.items() if value} | table_options(data.task, vars(data))
+
+
+def table_options(task: str | None, settings: JsonDict) -> JsonDict:
+    """The options for reading data that a classification or extraction task takes from a recipe's `settings`."""
+    if task not in TABLE_TASKS:
+        return {}
+    found = {"columns": columns_in(settings), "config": settings.get("dataset_config")}
+    found |= {name: settings.get(name) for name in ("encoding", "skip_broken")}
+    return {name: value for name, value in found.items() if value}
 
 
 def named_components(value: object) -> JsonDict:

@@ -79,7 +79,7 @@ def parse_stage(method: str, settings: JsonDict, flags: Sequence[str] = ()) -> S
     """Build a `Stage` from a recipe's `settings` and the `flags` that override them, and check every value."""
     classes: tuple[type, ...] = (DataOptions, ModelOptions, METHODS[method].config_class)
     summary = "Any flag is also a key of the YAML that `--config FILE` names. Flags override the YAML. "
-    summary += "`--dry_run` checks the settings, the data and GRPO's reward signal, and trains nothing."
+    summary += "`--dry_run` predicts the run's memory and time from a few steps, and writes nothing; it takes `--json`."
     parser = _Parser(classes, prog=f"morph-trl {method}", description=summary, allow_abbrev=False)
     names, settings = option_names(method), dict(settings)
     os.environ.update({key: str(value) for key, value in read_mapping("env", settings.pop("env", None)).items()})
@@ -98,11 +98,14 @@ def parse_stage(method: str, settings: JsonDict, flags: Sequence[str] = ()) -> S
         raise unknown("flag", rest[0].partition("=")[0], [f"--{name}" for name in names])
     overrides = {key: value for key, value in vars(typed).items() if value is not absent}
     given = expand_paths(current_names(settings) | current_names(overrides))
+    for key in ("dataset_name", "eval_data"):  # one source is stored as text
+        if isinstance(names_given := given.get(key), list) and len(names_given) == 1:
+            given[key] = names_given[0]
     values = {"output_dir": f"output/{method}", "template": "auto", **given}
     for key, value in given.items():  # Transformers would accept only JSON, and of any size
         if key.endswith(("kwargs", "_config", "deepspeed")) and isinstance(value, str) and value.startswith("{"):
             values[key] = load_yaml(value, f"`{key}`", key)
-    if values.get("eval_fraction") and "eval_strategy" not in values:
+    if (values.get("eval_fraction") or values.get("eval_data")) and "eval_strategy" not in values:
         values |= {"eval_strategy": "steps", "eval_steps": values.get("eval_steps", 0.25)}
     if values.get("load_best_model_at_end") and values.get("eval_strategy"):  # save at every evaluation
         values = {"save_strategy": values["eval_strategy"], "save_steps": values.get("eval_steps", 500)} | values
@@ -112,7 +115,9 @@ def parse_stage(method: str, settings: JsonDict, flags: Sequence[str] = ()) -> S
         values.setdefault("use_peft", True)
     values["task_options"] = read_mapping("task_options", values.get("task_options"))
     values["architecture_config"] = read_mapping("architecture_config", values.get("architecture_config"))
-    values["columns"] = read_columns(values.get("columns"), values.pop("dataset_text_field", "text"))
+    values["columns"] = read_columns(
+        values.get("columns"), values.pop("dataset_text_field", "text"), values.get("prompt_pattern")
+    )
     _check_ranges(values)
     try:
         data, model, args = (

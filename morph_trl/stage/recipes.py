@@ -5,6 +5,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+from morph_trl.data.patterns import pattern_fields
 from morph_trl.stage.yaml_values import MAX_SIZE, load_yaml
 from morph_trl.utils.errors import MorphError, unknown
 from morph_trl.utils.logging import logger
@@ -108,12 +109,24 @@ def read_mapping(name: str, value: Json) -> JsonDict:
     return expand_paths({option: value})[option]
 
 
-def read_columns(value: Json, text_field: str = "text") -> dict[str, str] | None:
-    """Parse the option `columns`. TRL's `dataset_text_field` becomes its entry for `text`."""
+def read_columns(value: Json, text_field: str = "text", pattern: str | None = None) -> dict[str, str] | None:
+    """Parse the option `columns`. TRL's `dataset_text_field` becomes its `text`, and `prompt_pattern` its `prompt`."""
     mapping = load_yaml(value, "`columns` as a mapping", "columns") if isinstance(value, str) else value or {}
     if not isinstance(mapping, dict) or not all(isinstance(name, str) for name in mapping.values()):
         raise MorphError(f"`columns` must be a mapping such as '{{prompt: en, completion: vi}}', not {value!r:.80}.")
+    if pattern is not None:
+        if not isinstance(pattern, str) or not pattern_fields(pattern := pattern.replace("\\n", "\n")):
+            raise MorphError(f"`prompt_pattern` must name a column, as in 'Classify: {{text}}', not {pattern!r:.80}.")
+        if mapping.get("prompt", pattern) != pattern or "text" in mapping:
+            raise MorphError("`prompt_pattern` and `columns` both say what the prompt is. Name the column in the pattern.")
+        mapping = mapping | {"prompt": pattern}
     return mapping | ({} if text_field == "text" else {"text": text_field}) or None
+
+
+def columns_in(settings: JsonDict) -> dict[str, str] | None:
+    """The `columns` that a recipe's `settings` amount to."""
+    text_field = settings.get("dataset_text_field") or "text"
+    return read_columns(settings.get("columns"), text_field, settings.get("prompt_pattern"))
 
 
 def current_names(settings: JsonDict) -> JsonDict:

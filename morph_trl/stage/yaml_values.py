@@ -20,7 +20,7 @@ TEXT_OPTIONS = {
     *("model_name_or_path", "model_revision", "tokenizer", "verifier", "output_dir", "chat_template_path"),
     *("dataset_name", "dataset_config", "dataset_train_split", "dataset_test_split", "dataset_text_field", "encoding"),
     *("system_prompt", "eos_token", "pad_token", "vllm_structured_outputs_regex", "length_column_name"),
-    *("judge_model", "judge_url", "judge_rubric"),
+    *("judge_model", "judge_url", "judge_rubric", "eval_data", "prompt_pattern"),
     *("run_name", "project", "hub_model_id", "hub_revision", "hub_token", "metric_for_best_model"),
     *("name", "config", "start_from", "against", "data", "by", "base", "output"),  # of stages, and of `morph`
 }

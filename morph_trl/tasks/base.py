@@ -2,18 +2,22 @@
 
 import inspect
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from morph_trl.rewards.completions import Completion, text_of
 from morph_trl.utils.errors import MorphError, unknown
-from morph_trl.utils.types import Json, Row
+from morph_trl.utils.types import Json, JsonDict, Row
 
 if TYPE_CHECKING:
     from datasets import Dataset
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+    from morph_trl.data.job import Job
 
 Metrics = dict[str, list[float | None]]  # each metric's value per completion; None where it cannot be graded
+Tables = dict[str, list[Row]]
 
 
 class Task(ABC):
@@ -26,6 +30,7 @@ class Task(ABC):
 
     Attributes:
         name: Used in logs and reports. Defaults to the class name.
+        headline: The metric on which comparisons conclude. Defaults to the first of `metrics`.
         template: The chat template to train with, unless the recipe or an earlier stage chose one.
         max_new_tokens: The default completion length for evaluation and GRPO.
         vocab_size: The size of a tokenizer that is trained from scratch for the task.
@@ -33,6 +38,7 @@ class Task(ABC):
     """
 
     name: str = "task"
+    headline: str | None = None
     template: str = "auto"
     max_new_tokens: int = 256
     vocab_size: int = 4096
@@ -92,6 +98,35 @@ class Task(ABC):
         """Compute each metric per completion, from the arguments of `reward`. The first metric is the headline."""
         return {"reward": self.reward(completions, **columns)}
 
+    def set_metrics(self, completions: Sequence[Completion], **columns: Any) -> dict[str, float]:
+        """Compute metrics of the whole set, such as F1, from the arguments of `reward`.
+
+        It is called again on 1,000 resamples of the prompts, for the intervals. So it must be quick.
+        """
+        return {}
+
+    def tables(self, completions: Sequence[Completion], **columns: Any) -> Tables:
+        """Break the results down, from the arguments of `reward`. Each table is a list of flat dicts."""
+        return {}
+
+    def baselines(self, rows: Sequence[Row]) -> dict[str, list[str]]:
+        """A completion for each of `rows` from each method that needs no model. They are graded like a model's.
+
+        By default there is one, `constant`, which always gives the commonest gold answer, or else nothing.
+        """
+        golds = (row.get("completion") or row.get("reference") for row in rows)
+        answers = [gold if isinstance(gold, str) else text_of(gold) if is_messages(gold) else "" for gold in golds]
+        keys = [str(row.get("answer", answer)) for row, answer in zip(rows, answers, strict=True)]
+        return {"constant": [answers[keys.index(Counter(keys).most_common(1)[0][0])]] * len(rows)}
+
+    def job(self) -> "Job | None":
+        """What a model that is trained on this task must remember, to be asked in the same way later."""
+        return None
+
+    def training_defaults(self, rows: int, config: "PreTrainedConfig") -> JsonDict:
+        """Options of SFT on this many `rows`, for a model with `config`. They apply where the user gives none."""
+        return {}
+
     def correct(self, completions: Sequence[Completion], **columns: Any) -> list[bool | None]:
         """Whether each completion solves its row. By default, whether the headline metric reaches 1."""
         headline = next(iter(self.metrics(completions, **columns).values()))
@@ -111,6 +146,10 @@ class Task(ABC):
         """Build the error for a `record` that lacks `column`."""
         has = ", ".join(repr(name) for name, value in record.items() if value is not None) or "none"
         return MorphError(f"The {self.name} task needs the column {column!r}; this row has {has}.")
+
+
+def is_messages(value: Json) -> bool:
+    return isinstance(value, list) and all(isinstance(turn, dict) for turn in value)
 
 
 def _row_texts(row: Row) -> list[str]:

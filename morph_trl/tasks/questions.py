@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from morph_trl.data.job import Job
 from morph_trl.rewards.answers import answer_reward, canonical_answer
 from morph_trl.rewards.completions import Completion, text_of
 from morph_trl.rewards.extraction import gold_answer
-from morph_trl.tasks.base import Metrics, turn
+from morph_trl.tasks.base import Metrics, is_messages, turn
 from morph_trl.tasks.sourced import SourcedTask
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
@@ -45,9 +46,12 @@ class QuestionTask(SourcedTask):
         values = [record[column] for column in self.gold_columns if record.get(column) is not None]
         if not values and not any(column in record for column in self.gold_columns):
             raise self.missing("answer", record)
-        texts = [text_of(value) if _is_messages(value) else value for value in values]
+        texts = [text_of(value) if is_messages(value) else value for value in values]
         readable = (text if isinstance(text, str) else gold for text in texts if (gold := gold_answer(text)))
         return {"answer": next(readable, "")}
+
+    def job(self) -> Job:
+        return Job(instruction=self.instruction)
 
     def report(self, rows: list[Row], source: str) -> None:
         if unreadable := sum(not row["answer"] for row in rows):
@@ -64,7 +68,3 @@ class QuestionTask(SourcedTask):
 
     def vote(self, completions: Sequence[Completion]) -> list[str | None]:
         return [canonical_answer(text_of(completion)) for completion in completions]
-
-
-def _is_messages(value: object) -> bool:
-    return isinstance(value, list) and all(isinstance(message, dict) for message in value)

@@ -1,21 +1,41 @@
 """Look up a task by name: a built-in one, or a user's own as `module:name`."""
 
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from morph_trl import feature
+from morph_trl.data.job import Job
 from morph_trl.tasks.base import Task
 from morph_trl.utils.errors import MorphError, unknown
 from morph_trl.utils.imports import import_object
+from morph_trl.utils.types import JsonDict
+
+if TYPE_CHECKING:
+    from morph_trl.tasks.table import TableTask
 
 TASKS = feature.TASKS | {
     "arithmetic": "morph_trl.tasks.arithmetic:Arithmetic",
+    "classification": "morph_trl.tasks.classification:Classification",
     "constraints": "morph_trl.tasks.constraints:Constraints",
+    "extraction": "morph_trl.tasks.extraction:Extraction",
     "gsm8k": "morph_trl.tasks.gsm8k:GSM8K",
     "math": "morph_trl.tasks.math:Math",
     "stories": "morph_trl.tasks.stories:Stories",
     "translation": "morph_trl.tasks.translation:Translation",
 }
+
+
+def task_of_job(job: Job, **options: Any) -> "TableTask":
+    """The classification or extraction task that a model remembers. `options` add to its own."""
+    return cast("TableTask", get_task(str(job.task), **job.options | {"trained_columns": job.columns} | options))
+
+
+def task_of_run(record: JsonDict) -> Task | None:
+    """The built-in task that a run trained on, with its data. A task of the user's own is code, and is not run."""
+    settings = record.get("settings") or {}
+    if settings.get("task") not in TASKS or not isinstance(options := record.get("task_options"), dict):
+        return None
+    return get_task(settings["task"], **options)
 
 
 def get_task(name: str, /, **options: Any) -> Task:

@@ -13,6 +13,7 @@ from morph_trl.tasks.base import Task, check_sizes, check_split
 from morph_trl.utils.digests import digest
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
+from morph_trl.utils.paths import source_name
 from morph_trl.utils.types import Row
 
 if TYPE_CHECKING:
@@ -33,14 +34,14 @@ class SourcedTask(Task):
     """A task that converts records to rows and splits them. No test problem is ever in the training split.
 
     Args:
-        data: A file, folder or Hub dataset. Without `test_data`, a seeded part of it is held out.
+        data: A file, several, a folder or a Hub dataset. Without `test_data`, a seeded part of it is held out.
         test_data: The source of the test split.
         train_size: The size of a seeded sample of the training split. All of it by default.
         test_size: Likewise for the test split.
     """
 
-    data: str | None = None
-    test_data: str | None = None
+    data: str | list[str] | None = None
+    test_data: str | list[str] | None = None
     train_size: int | None = None
     test_size: int | None = None
     seed: int = 0
@@ -49,9 +50,11 @@ class SourcedTask(Task):
     def __post_init__(self) -> None:
         check_sizes(self.seed, self.train_size, self.test_size)
         for option in ("data", "test_data"):
-            if isinstance(source := getattr(self, option), os.PathLike):
-                setattr(self, option, os.fspath(source))
-            elif source is not None and not (source and isinstance(source, str)):
+            source = getattr(self, option)
+            names = source if isinstance(source, list) and source else [source]
+            if all(name and isinstance(name, str | os.PathLike) for name in names):
+                setattr(self, option, list(map(os.fspath, names)) if len(names) > 1 else os.fspath(names[0]))
+            elif source is not None:
                 raise MorphError(f"The task option `{option}` must name a file, folder or Hub dataset, not {source!r}.")
 
     @abstractmethod
@@ -79,6 +82,10 @@ class SourcedTask(Task):
         """How many of `available` problems to hold out when `test_size` is not given."""
         return max(1, min(500, available // 10))
 
+    def choose_held_out(self, problems: list[Row], size: int) -> list[Row]:
+        """At most `size` of the shuffled `problems`."""
+        return problems[:size]
+
     def rows(self, split: str) -> "Dataset":
         from datasets import Dataset
 
@@ -100,7 +107,7 @@ class SourcedTask(Task):
             logger.warning(f"{self.name}: left out {len(rows) - len(pairs):,} rows that have no rejected answer.")
         return Dataset.from_list(pairs)
 
-    def read(self, source: str, **options: Any) -> "Dataset":
+    def read(self, source: str | list[str], **options: Any) -> Iterable[Row]:
         from morph_trl.data.read import read_dataset
 
         return read_dataset(source, **options)
@@ -120,7 +127,8 @@ class SourcedTask(Task):
                 self._splits["train"] = self._sample(self._decontaminate(rows, self._split("test")), "train")
         return self._splits[split]
 
-    def _convert(self, records: Iterable[Row], source: str) -> list[Row]:
+    def _convert(self, records: Iterable[Row], sources: str | list[str]) -> list[Row]:
+        source = source_name(sources)
         rows, extras, skipped = [], [], Counter[str]()
         for record in records:
             try:
@@ -150,15 +158,16 @@ class SourcedTask(Task):
         size = self.test_size or self.held_out(len(problems))
         if size >= len(problems):
             raise MorphError(
-                f"{self.data} has {len(problems):,} usable problems: too few to hold out {size:,} and train on the "
-                "rest. Lower `test_size`, or name a held-out source as `test_data`."
+                f"{source_name(self.data or '')} has {len(problems):,} usable problems: too few to hold out {size:,} "
+                "and train on the rest. Lower `test_size`, or name a held-out source as `test_data`."
             )
-        test = sorted(problems.values(), key=self._shuffle_key)[:size]
+        test = self.choose_held_out(sorted(problems.values(), key=self._shuffle_key), size)
+        size, source = len(test), source_name(self.data or "")
         held = set(map(self._key, test))
         train = [row for row in rows if self._key(row) not in held]
         repeats = len(rows) - len(train) - size
         note = f", and left out {repeats:,} repeats of them" if repeats else ""
-        logger.info(f"{self.name}: held out {size:,} of the {len(rows):,} rows of {self.data} for testing{note}.")
+        logger.info(f"{self.name}: held out {size:,} of the {len(rows):,} rows of {source} for testing{note}.")
         return {"train": self._sample(train, "train"), "test": test}
 
     def _decontaminate(self, rows: list[Row], test: list[Row]) -> list[Row]:

@@ -8,7 +8,7 @@ from itertools import chain, zip_longest
 from typing import TYPE_CHECKING, Any
 
 from morph_trl.data.names import fold
-from morph_trl.data.tags import LANGUAGE, SPECIAL, label_tokens, tag
+from morph_trl.data.tags import LANGUAGE, SPECIAL, label_tokens, split_prompt, tag
 from morph_trl.rewards.completions import Completion, zip_answers
 from morph_trl.rewards.overlap import METRICS, chrf_reward, reference_text, scorer
 from morph_trl.tasks.base import Metrics, Task, check_count, check_sizes, check_split, turn
@@ -93,6 +93,10 @@ class Translation(Task):
         return label_tokens(tokenizer, input_ids, list(self.columns))
 
     # Grading
+
+    def baselines(self, rows: Sequence[Row]) -> dict[str, list[str]]:
+        """`copy` leaves the source as it is, which earns credit for names and numbers."""
+        return {"copy": [parts[1] if (parts := split_prompt(row["prompt"])) else "" for row in rows]}
 
     def from_record(self, record: Row) -> Row:
         return {"reference": reference_text(self.require("reference", record)), "language": record.get("language")}

@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from morph_trl.utils.ranks import is_main_process
 from morph_trl.utils.types import JsonDict
@@ -26,11 +26,20 @@ logger.setLevel(logging.INFO)
 logger.addHandler(_Stderr())
 
 
-@contextmanager
-def warnings_only() -> Iterator[None]:
+def warnings_only() -> AbstractContextManager[None]:
     """Silence the package's info messages inside the block."""
+    return _from_level(logging.WARNING)
+
+
+def without_warnings() -> AbstractContextManager[None]:
+    """Silence its warnings too, for work that would repeat them."""
+    return _from_level(logging.ERROR)
+
+
+@contextmanager
+def _from_level(lowest: int) -> Iterator[None]:
     level = logger.level
-    logger.setLevel(max(level, logging.WARNING))
+    logger.setLevel(max(level, lowest))
     try:
         yield
     finally:

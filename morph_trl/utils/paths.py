@@ -2,15 +2,34 @@
 
 import os
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from morph_trl.utils.types import Json, JsonDict
 
 PATH_OPTIONS = (
     *("output_dir", "model_name_or_path", "dataset_name", "verifier", "tokenizer", "chat_template_path"),
     *("resume_from_checkpoint", "deepspeed", "fsdp_config", "accelerator_config", "data", "test_data", "config"),
-    "judge_model",
+    *("judge_model", "eval_data"),
 )
-_FREE_TEXT_FLAGS = ("--system_prompt", "--system-prompt", "--system", "--prompt", "--judge_rubric", "--judge-rubric")
+_FREE_TEXT_FLAGS = (
+    *("--system_prompt", "--system-prompt", "--system", "--prompt", "--judge_rubric", "--judge-rubric"),
+    *("--prompt_pattern", "--prompt-pattern"),
+)
+Sources: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]  # a file, folder or Hub id, or several
+
+
+def source_list(sources: Sources | None) -> list[str]:
+    return [os.fspath(sources)] if isinstance(sources, str | os.PathLike) else list(map(os.fspath, sources or ()))
+
+
+def is_local(sources: Sources | None) -> bool:
+    """Whether `sources` are files or folders that exist, and no Hub id."""
+    return bool(sources) and all(map(os.path.exists, source_list(sources)))
+
+
+def source_name(sources: Sources) -> str:
+    """For messages."""
+    return ", ".join(source_list(sources))
 
 
 def expand_paths(settings: JsonDict, any_key: bool = False) -> JsonDict:

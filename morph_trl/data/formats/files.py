@@ -100,15 +100,20 @@ def file_records(
     return as_records(str(path), reader.read(DataFile(path, encoding, tuple(names), media)))
 
 
-def valid_records(records: Iterable[Record | Problem]) -> Iterator[Record]:
-    """Yield the records, log the warnings, and raise MorphError at the first error."""
+def valid_records(records: Iterable[Record | Problem], skip_broken: bool = False) -> Iterator[Record]:
+    """Yield the records, log the warnings, and raise MorphError at the first error that is not skipped."""
+    skipped, first = 0, None
     for record in records:
         if isinstance(record, Record):
             yield record
+        elif skip_broken and record.kind == "broken":
+            skipped, first = skipped + 1, first or record
         elif record.error:
             raise MorphError(f"{record}.")
         else:
             logger.warning("%s", record)
+    if skipped:
+        logger.warning(f"Skipped {skipped:,} broken rows. The first: {first}.")
 
 
 def as_records(file: str, rows: RawRows) -> Iterator[Record | Problem]:

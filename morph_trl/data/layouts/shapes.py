@@ -13,6 +13,7 @@ from morph_trl.data.hooks import normalize_row
 from morph_trl.data.layouts.lineage import Lineage, RecordColumns
 from morph_trl.data.layouts.turns import as_text, as_tools, decode_json, parse_chatml, parse_messages, parts_as_text
 from morph_trl.data.names import CONVERSATIONS, GOLD, LABELS, PAIRS, PROMPTS, RESPONSES, fold, has_provider_columns
+from morph_trl.data.patterns import fill, pattern_fields
 from morph_trl.data.problems import BrokenRow, quote
 from morph_trl.utils.types import Json, JsonDict, Message, Row
 
@@ -122,6 +123,7 @@ def _convert_provider_layout(record: RecordColumns, mapped: Collection[str]) -> 
 
 def _apply_mapping(record: RecordColumns, columns: Mapping[str, str]) -> Row:
     """Rename columns in place. Remove and return those that would otherwise take precedence over the mapped ones."""
+    _fill_patterns(record, columns)
     keys = {fold(key): key for key in record}
     sources = {target: keys[fold(source)] for target, source in columns.items() if fold(source) in keys}
     mapped = {target: record[source] for target, source in sources.items()}
@@ -145,6 +147,21 @@ def _apply_mapping(record: RecordColumns, columns: Mapping[str, str]) -> Row:
     record.update(mapped)
     record.typed |= {target: typed[source] for target, source in sources.items()}
     return aside
+
+
+def _fill_patterns(record: RecordColumns, columns: Mapping[str, str]) -> None:
+    """Add each pattern's text as a column of the pattern's own name. The columns that went into it are removed."""
+    keys, used = {fold(key): key for key in record}, set[str]()
+    for target, pattern in columns.items():
+        if (fields := pattern_fields(pattern)) and fold(pattern) not in keys:
+            text, sources = fill(pattern, record), [keys[fold(name)] for name in fields if fold(name) in keys]
+            record.put(pattern, text, sources[0])
+            used.update(sources)
+            for source in sources:
+                record.copied(source, _FIELD_OF.get(target, "prompt"))
+    for key in used - {*GOLD}:
+        if fold(key) not in map(fold, columns.values()):
+            del record[key]
 
 
 def _first(record: RecordColumns, names: tuple[str, ...], or_empty: bool = False) -> str | None:

@@ -1,0 +1,104 @@
+"""A model's job in a training stage: the task's defaults before it, and calibration and a verdict after it."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from datasets import Dataset
+from transformers import PreTrainedConfig
+
+from morph_trl.data.chat import special_token_escaper
+from morph_trl.data.job import NO_JOB, TABLE_TASKS, Job, job_of, set_job
+from morph_trl.data.templates import apply_template
+from morph_trl.stage.hooks import Inputs
+from morph_trl.stage.options import Stage
+from morph_trl.trainers.base import MorphTrainer
+from morph_trl.utils.logging import logger, printable, with_interval
+
+if TYPE_CHECKING:
+    from morph_trl.evaluation.results import Evaluation
+    from morph_trl.tasks.table import TableTask
+
+_TEST_ROWS = 2000  # the most that the closing evaluation takes
+
+
+def table_task(stage: Stage) -> "TableTask | None":
+    """The stage's task, if that is classification or extraction."""
+    return stage.task if stage.data.task in TABLE_TASKS and not stage.data.pretrain else None  # type: ignore[return-value]
+
+
+def set_up_job(stage: Stage, inputs: Inputs, config: PreTrainedConfig, mined: bool) -> None:
+    """Put the stage's job on the tokenizer, in place of the starting model's, and apply its task's defaults."""
+    before, task = job_of(inputs.tokenizer), stage.task
+    if mined or task and not stage.rows_from_task:  # pairs or samples, which the starting model's job has made
+        job = replace(before, calibration=None)
+    else:
+        job = (task.job() or NO_JOB) if task and not stage.data.pretrain else Job(columns=stage.data.columns or {})
+    if (before.task or before.pattern) and (before.task, before.pattern) != (job.task, job.pattern):
+        inputs.notes.append(f"the starting model's job is replaced: {before.task or 'the prompt'} {before.pattern!r}")
+    set_job(inputs.tokenizer, job)
+    if mined or not task or not stage.rows_from_task:
+        return
+    if table := table_task(stage):
+        _fit_rows(stage, table, inputs)
+    if stage.method.supervised and isinstance(inputs.train, Dataset):
+        defaults = task.training_defaults(len(inputs.train), config.get_text_config())
+        stage.apply_defaults(defaults)
+        if shown := ", ".join(f"{name} {value:g}" for name, value in stage.defaults.items()):
+            inputs.notes.append(f"the task's defaults: {shown}")
+
+
+def _fit_rows(stage: Stage, task: "TableTask", inputs: Inputs) -> None:
+    """Give the rows the texts that the model will get at inference. A schema that cannot be enforced fails here."""
+    from morph_trl.evaluation.answers import Answerer, fit_texts
+
+    tokenizer = inputs.tokenizer
+    if not tokenizer.chat_template:  # its tokens are special, too
+        apply_template(tokenizer, stage.args.template, conversational=True)
+        inputs.notes.append("the model has no chat template, so one is set and saved with it")
+    Answerer(tokenizer, task)
+    escape = special_token_escaper(tokenizer)
+
+    def fitted(rows: Dataset) -> Dataset:
+        columns = rows.to_dict()
+        texts = fit_texts(tokenizer, [turns[0]["content"] for turns in columns["prompt"]], task.max_input_tokens)
+        columns["prompt"] = [[{"role": "user", "content": text}] for text in texts]
+        columns["completion"] = [[turn | {"content": escape(turn["content"])}] for (turn,) in columns["completion"]]
+        return Dataset.from_dict(columns)
+
+    inputs.map(fitted)
+
+
+def evaluate_job(trainer: MorphTrainer, stage: Stage, sample: int = _TEST_ROWS) -> "Evaluation | None":
+    """Evaluate a classifier or an extractor on its held-out rows, and calibrate a classifier's confidence on them."""
+    from morph_trl.evaluation.answers import calibrated, fit_calibration
+    from morph_trl.evaluation.grading import summarise
+    from morph_trl.evaluation.ranks import across_ranks
+    from morph_trl.evaluation.running import evaluate
+
+    task, tokenizer = table_task(stage), trainer.processing_class
+    if task is None or not stage.rows_from_task and not job_of(tokenizer).task:
+        return None
+    if not len(rows := task.rows("test")):
+        trainer.warnings.append("No rows were held out, so the model is not evaluated and no confidence is calibrated.")
+        return None
+    model = trainer.accelerator.unwrap_model(trainer.model)
+    with across_ranks(trainer.accelerator), trainer.accelerator.autocast():
+        result = evaluate(model, tokenizer, task, rows, sample=sample, ablations="none")
+    if "log_odds" not in result.rows[0]:
+        return result
+    calibration = fit_calibration(*zip(*((row["log_odds"], row["score"]) for row in result.rows), strict=True))
+    set_job(tokenizer, replace(job_of(tokenizer), calibration=calibration))
+    graded = [row | {"confidence": calibrated(row["log_odds"], calibration)} for row in result.rows]
+    return summarise(task, graded, result.settings)
+
+
+def conclude_job(trainer: MorphTrainer, stage: Stage) -> "Evaluation | None":
+    """`evaluate_job`, with the task's baselines, and the result in the log."""
+    from morph_trl.evaluation.baselines import baseline_lines, with_baselines
+
+    if (result := evaluate_job(trainer, stage)) is None or stage.task is None:
+        return None
+    result = with_baselines(stage.task, result)
+    scores = ", ".join(f"{name} {with_interval(entry)}" for name, entry in list(result.metrics.items())[:2])
+    logger.info(printable("\n".join([f"On {result.n:,} held-out rows: {scores}.", *baseline_lines(result.baselines)])))
+    return result
