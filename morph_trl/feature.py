@@ -93,6 +93,7 @@ COMPONENTS = {
     "video_module": "morph_trl.features.media.video_module:VideoModule",
 }
 FUNCTIONS = {
+    "CallFormat": "morph_trl.features.tools.calls:CallFormat",
     "ablation_rows": "morph_trl.features.latent.evaluation:ablation_rows",
     "add_calculator_calls": "morph_trl.features.tools.notes:add_calculator_calls",
     "announced_skills": "morph_trl.features.components.announced:announced_skills",

@@ -1,4 +1,5 @@
 import gc
+import json
 import os
 import shutil
 import signal
@@ -45,3 +46,50 @@ def tiny_dir(tmp_path_factory):
 def tiny_base_dir(tmp_path_factory):
     """A folder with a tiny Llama and a tokenizer that has no chat template."""
     return save_tiny(tmp_path_factory.mktemp("tiny_base"), chat=False)
+
+
+@pytest.fixture(scope="session")
+def classifier(tiny_dir, tmp_path_factory):
+    """A tiny model that has learned `jobs.labelled`, under a prompt pattern. Line 8 of its data is mislabelled."""
+    from tests import jobs
+
+    folder, rows = tmp_path_factory.mktemp("classifier"), jobs.labelled(150)
+    rows[6]["category"] = "Refund"
+    flags = ["--task", "classification", "--prompt_pattern", "Topic of: {text}", "--system_prompt", "Sort."]
+    return jobs.train(tiny_dir, folder / "model", jobs.write(folder / "train.csv", rows), *flags)
+
+
+@pytest.fixture(scope="session")
+def extractor(tiny_dir, tmp_path_factory):
+    """A tiny model that has learned `jobs.with_fields`."""
+    from tests import jobs
+
+    folder = tmp_path_factory.mktemp("extractor")
+    data = jobs.write(folder / "train.jsonl", jobs.with_fields(150))
+    return jobs.train(tiny_dir, folder / "model", data, "--task", "extraction", epochs=16)
+
+
+@pytest.fixture
+def run_json(capsys):
+    """Runs a command with `--json`, and returns what it prints."""
+    from morph_trl.cli.main import main
+
+    def run(*words):
+        capsys.readouterr()
+        assert main([*map(str, words), "--json"]) == 0, capsys.readouterr().err
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.fixture
+def error_of(capsys):
+    """Runs a command that must fail, and returns its standard error."""
+    from morph_trl.cli.main import main
+
+    def run(*words):
+        capsys.readouterr()
+        assert main(list(map(str, words))) == 1
+        return capsys.readouterr().err
+
+    return run

@@ -10,7 +10,7 @@ from typing import TextIO, get_args
 
 from transformers import set_seed
 
-from morph_trl.cli.flags import add_loading_flags, add_tool_flags
+from morph_trl.cli.flags import add_job_flag, add_loading_flags, add_tool_flags
 from morph_trl.evaluation.completions import Decoding
 from morph_trl.evaluation.conversation import Conversation
 from morph_trl.evaluation.hooks import FeatureOptions
@@ -44,6 +44,7 @@ def main(argv: list[str]) -> int:
         choices=get_args(Weights),
         help="on a CPU: 8bit is the fastest, and exact the slowest (default: 16bit, where that is faster)",
     )
+    add_job_flag(parser)
     add_tool_flags(parser)
     add_loading_flags(parser)
     try:
@@ -62,7 +63,9 @@ def _chat(args: argparse.Namespace) -> None:
     tokenizer = loading.load_tokenizer(args.model, trust_remote_code=args.trust_remote_code)
     attached = {"document": args.document, "images": args.image, "videos": args.video}
     options = FeatureOptions(tools=args.tools, max_tool_calls=args.max_tool_calls, skill=args.skill, **attached)
-    conversation = Conversation(args.model, tokenizer, decoding, args.system, options, args.decode_weights)
+    conversation = Conversation(
+        args.model, tokenizer, decoding, args.system, options, args.decode_weights, args.ignore_job
+    )
     model, _ = loading.load_model(
         args.model, dtype=args.dtype, load_in_4bit=args.load_in_4bit, trust_remote_code=args.trust_remote_code
     )
@@ -90,6 +93,8 @@ def _answer(conversation: Conversation, model: Model, line: str) -> None:
         finished = conversation.answer(model, line, partial(_write, sys.stdout), partial(_write, sys.stderr))
     finally:
         print(flush=True)
+    if conversation.confidence is not None:
+        logger.info(f"confidence {conversation.confidence:.3f}")
     if not finished:
         limits = "--max_new_tokens, --max_tool_calls" if conversation.tools else "--max_new_tokens"
         logger.warning(f"The answer was cut off, by {limits} or at the end of the model's context.")

@@ -5,6 +5,7 @@ from dataclasses import fields
 from os.path import expanduser
 
 from morph_trl.cli.flags import (
+    add_job_flag,
     add_model_flags,
     add_reading_flags,
     add_task_flags,
@@ -16,26 +17,14 @@ from morph_trl.cli.flags import (
 from morph_trl.cli.output import emit
 from morph_trl.cli.tables import show_evaluation
 from morph_trl.evaluation.ranks import across_ranks
-from morph_trl.utils.errors import MorphError
 from morph_trl.utils.types import JsonDict
-
-WITHOUT_TASK = (
-    "split",
-    "dataset_config",
-    "columns",
-    "encoding",
-    "skip_broken",
-    "template",
-    "skip_base",
-    "reward_funcs",
-)
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="morph-trl eval",
-        description="Generate and score, with 95% intervals. With --task, the task grades. Without, the answers in "
-        "--data give held-out loss, exact match and chrF, beside those of the model that MODEL was trained from.",
+        description="Generate and score, with 95% intervals, beside the model that MODEL was trained from. The task "
+        "that MODEL remembers grades, or --task. With neither, the answers in --data give loss, exact match and chrF.",
     )
     model = parser.add_argument("model", metavar="MODEL", type=expanduser, help="a folder or a Hub id")
     second = parser.add_argument(
@@ -64,7 +53,7 @@ def main(argv: list[str]) -> int:
         help="evaluate a latent model again for each: zero, swap, or a number of latents; or none "
         "(default: zero, swap, and half as many)",
     )
-    own = parser.add_argument_group("with no --task")
+    own = parser.add_argument_group("with no --task, or with classification or extraction")
     own.add_argument("--split", help="the split of a Hub dataset or a folder (default: test)")
     add_reading_flags(own)
     own.add_argument("--template", help="as in training (default: none after training on raw strings, else auto)")
@@ -72,21 +61,14 @@ def main(argv: list[str]) -> int:
         "--reward_funcs", nargs="+", action="extend", metavar="NAME", help="grade by these, as in GRPO, not by answers"
     )
     own.add_argument("--skip_base", action="store_true", help="do not evaluate the model that MODEL was trained from")
-    args = parse_with_data(parser, argv, [model, second], "held-out rows: a file, a folder or a Hub id")
+    add_job_flag(own)
+    args = parse_with_data(parser, argv, [model, second], "held-out rows: files, a folder or a Hub id")
     emit(lambda: _run(args), show_evaluation, args.json)
     return 0
 
 
 @across_ranks()
 def _run(args: argparse.Namespace) -> JsonDict:
-    if args.task is None and args.data is None:
-        raise MorphError("Say what to evaluate on: --task NAME, --data FILE, or both.")
-    for flag in WITHOUT_TASK if args.task else ("task_options", "verifier"):
-        if getattr(args, flag):
-            raise MorphError(f"--{flag} has no effect {'with' if args.task else 'without'} --task. Leave it out.")
-    if args.task is None and isinstance(args.data, list):
-        raise MorphError("With no --task, --data takes one file, folder or Hub id. Put the files in one folder.")
-
     from morph_trl.pipeline.evaluate import EvalRequest, evaluate_saved
 
     given: JsonDict = vars(args) | {

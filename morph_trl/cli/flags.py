@@ -39,6 +39,14 @@ def add_tool_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max_tool_calls", type=int, metavar="N", help="for one answer (default: 10)")
 
 
+def add_job_flag(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--ignore_job",
+        action="store_true",
+        help="do not use the task, labels, schema and prompt that the model remembers",
+    )
+
+
 def add_loading_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
@@ -78,9 +86,7 @@ def parse_with_data(
     parser: argparse.ArgumentParser, argv: list[str], models: list[argparse.Action], data_help: str
 ) -> argparse.Namespace:
     """Add `--data` and parse. Its value is a string for one source, and a list for several."""
-    parser.add_argument(
-        "--data", nargs="+", action="extend", type=expanduser, help=data_help
-    )
+    parser.add_argument("--data", nargs="+", action="extend", type=expanduser, help=data_help)
     models[0].required = False
     args = parser.parse_args(argv)
     if getattr(args, models[0].dest) is None and not 1 < len(args.data or ()) <= 1 + len(models):

@@ -14,6 +14,8 @@ COMMANDS = {
     "run": ("run:main", "run a whole pipeline, from a YAML or the name of a bundled one"),
     "inspect": ("inspect:main", "show what would be trained, and what is wrong with the data"),
     "eval": ("evaluate:main", "generate and score, or compare two models"),
+    "predict": ("predict:main", "answer for every row of a file"),
+    "serve": ("serve:main", "answer requests in OpenAI's protocol"),
     "score": ("score:main", "score completions that exist already"),
     "mine": ("mine:main", "sample, score, and write preference pairs, SFT rows or labelled answers"),
     "experts": ("experts:experts", "show how a mixture of experts routes its tokens"),

@@ -6,11 +6,13 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
-from morph_trl.evaluation.results import ablation_rows
-from morph_trl.utils.logging import with_interval
-from morph_trl.utils.types import JsonDict
+from morph_trl.evaluation.baselines import baseline_lines
+from morph_trl.evaluation.results import ablation_rows, table_cell, table_title
+from morph_trl.utils.logging import printable, with_interval
+from morph_trl.utils.types import JsonDict, Row
 
 Column = tuple[str, list[str]]  # a heading and its cells
+_TABLE_ROWS = 12
 
 
 def show_evaluation(result: JsonDict) -> None:
@@ -33,12 +35,25 @@ def show_evaluation(result: JsonDict) -> None:
         print(f"{name} signature: {signature}")
     if baseline:
         print(f"Ranges are 95% intervals.\n{result['conclusion']}")
+    for line in baseline_lines(result.get("simple_baselines", {})):
+        print(printable(line))
+    for name, table in result.get("tables", {}).items():
+        _show_table(name, table)
     for side in (baseline, result):
         if latents := side and side.get("latents"):
             rows = [[name, with_interval(e), with_interval(e["difference"], "+")] for name, e in ablation_rows(latents)]
             print(f"\nThe latents of {side['model']}" if baseline else "")
             print_table(["latents", latents["metric"], "difference"], rows)
             print(latents["verdict"])
+
+
+def _show_table(name: str, rows: list[Row]) -> None:
+    if rows:
+        cut = f" (the first {_TABLE_ROWS} of {len(rows):,}; --json has all)" if len(rows) > _TABLE_ROWS else ""
+        print(f"\n{table_title(name)}{cut}")
+        print_table(
+            list(rows[0]), [[printable(table_cell(cell)) for cell in row.values()] for row in rows[:_TABLE_ROWS]]
+        )
 
 
 def print_table(headings: list[str], rows: list[list[str]]) -> None:

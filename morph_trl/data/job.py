@@ -68,10 +68,11 @@ NO_JOB = Job()
 def job_of(tokenizer: Tokenizer) -> Job:
     if (saved := tokenizer.init_kwargs.get(KEY)) is None:
         return NO_JOB
-    with suppress(ValueError, TypeError, KeyError):
+    with suppress(ValueError, TypeError, KeyError, AttributeError):
         if saved["format_version"] == FORMAT_VERSION:
             job = Job(**json.loads(saved["job"]))
-            if job.task in (None, *TABLE_TASKS) and job.options.keys().isdisjoint({"data", "test_data"}):
+            names_a_file = {"data", "test_data"} & {*job.options} or isinstance(job.options.get("schema"), str)
+            if job.task in (None, *TABLE_TASKS) and not names_a_file:
                 return job
     raise MorphError(f"`{KEY}` in tokenizer_config.json is not of format {FORMAT_VERSION}. Upgrade morph-trl.")
 

@@ -12,20 +12,19 @@ from scipy.special import expit, log_expit
 from morph_trl.data.chat import special_token_escaper
 from morph_trl.data.job import job_of
 from morph_trl.data.masks import encode
-from morph_trl.data.templates import text_and_end
 from morph_trl.evaluation.completions import Decoding, Sample, context_length, prompt_ids
 from morph_trl.evaluation.constraints import AnswerFormat, JsonConstraint, LabelConstraint, Labels, json_grammar
 from morph_trl.evaluation.hooks import evaluation_features, feature_names
 from morph_trl.fastpath.guided import Constraint, Picker
 from morph_trl.fastpath.guided_sampler import generate_guided
-from morph_trl.fastpath.sampler import sampler_for
+from morph_trl.fastpath.sampler import Sampler
 from morph_trl.fastpath.sampling import Sampling, seeded
 from morph_trl.tasks.classification import Classification, words_of
 from morph_trl.tasks.extraction import Extraction
 from morph_trl.tasks.table import TableTask
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
-from morph_trl.utils.types import Model, Row, Tokenizer
+from morph_trl.utils.types import Row, Tokenizer
 
 _GAP = " ... "
 # A prior on the calibration, which decides where few rows are held out: fine-tuned models are overconfident.
@@ -89,9 +88,10 @@ class Answerer:
 
     def read(self, picker: Picker) -> Sample:
         """A classifier's sample has the column `confidence`, and its uncalibrated `log_odds`."""
-        text, ended = text_and_end(self.tokenizer, picker.tokens, self.form.stops)
-        task, taken = self.task, picker.constraint
+        task, taken, ended = self.task, picker.constraint, picker.ended
         if not (isinstance(task, Classification) and isinstance(taken, LabelConstraint)):
+            ids = [token for token in picker.tokens if token not in self.form.stops]
+            text = self.form.vocabulary.decode_str(ids).strip()  # the very bytes that the schema has checked
             return Sample(text, ended and not (isinstance(taken, JsonConstraint) and taken.closed_early))
         job = job_of(self.tokenizer)
         confidence = calibrated(taken.log_odds, job.calibration if job.task == task.name else None)
@@ -99,9 +99,10 @@ class Answerer:
         return Sample(task.joined(names), ended, {"confidence": confidence, "log_odds": taken.log_odds})
 
     def generate(
-        self, model: Model, rows: list[Row], decoding: Decoding, progress: str | None, excluded: Sequence[str] = ()
+        self, sampler: Sampler, rows: list[Row], decoding: Decoding, progress: str | None, excluded: Sequence[str] = ()
     ) -> list[Sample]:
         """Every sample, grouped by row. `excluded` may have a label for each row."""
+        model = sampler.model
         prompts, context = list(map(self.prompt, rows)), context_length(model)
         if context and (longest := max(map(len, prompts))) >= context:
             raise MorphError(
@@ -117,7 +118,7 @@ class Answerer:
                 pickers.append(Picker(Sampling(most, self.form.stops, decoding.temperature), constraint))
         repeated = [ids for ids in prompts for _ in range(decoding.samples)]
         with seeded(decoding.seed, model.device):
-            generate_guided(sampler_for(model), repeated, pickers, decoding.batch_size, progress)
+            generate_guided(sampler, repeated, pickers, decoding.batch_size, progress)
         return list(map(self.read, pickers))
 
 

@@ -67,9 +67,10 @@ class AnswerFormat:
             raise MorphError(f"Decoding cannot be held to a schema with this tokenizer: {error}") from error
 
     @cached_property
-    def closers(self) -> list[int]:
-        """The tokens that bring a JSON text nearer to its end, the best first."""
-        return [self.stops[0], *(ids[0] for ids in self.ids(_CLOSERS, after="a") if len(ids) == 1)]
+    def closers(self) -> dict[str, int]:
+        """By their text, the tokens that can bring JSON nearer to its end, the best first."""
+        spelled = zip(_CLOSERS, self.ids(_CLOSERS, after="a"), strict=True)
+        return {"": self.stops[0]} | {text: ids[0] for text, ids in spelled if len(ids) == 1}
 
 
 @dataclass
@@ -129,6 +130,10 @@ class LabelConstraint:
         self._excluded = set() if excluded is None else {excluded}
 
     @property
+    def complete(self) -> bool:
+        return bool(self.chosen)
+
+    @property
     def log_odds(self) -> float:
         log_prob = min(self.log_prob, -1e-15)
         return log_prob - math.log(-math.expm1(log_prob))
@@ -173,12 +178,11 @@ class LabelConstraint:
         return spelling[depth:]
 
 
-def json_grammar(form: AnswerFormat, schema: JsonDict, before: str = "", after: str = "") -> LLMatcher:
-    """A matcher for JSON under `schema`, between two fixed texts. Each row takes a `deep_copy` of it."""
+def json_grammar(form: AnswerFormat, schema: JsonDict) -> LLMatcher:
+    """A matcher for JSON under `schema`. Each row takes a `deep_copy` of it."""
     body = json.dumps({"x-guidance": _SPACING} | {key: value for key, value in schema.items() if key != "x-guidance"})
     # SentencePiece may add a space of its own to an answer's first token.
-    texts = [json.dumps(text) if text else "" for text in (before, after)]
-    matcher = LLMatcher(form.vocabulary, f'start: " "? {texts[0]} body {texts[1]}\nbody: %json {body}', log_level=0)
+    matcher = LLMatcher(form.vocabulary, f'start: " "? body\nbody: %json {body}', log_level=0)
     if matcher.is_error():
         raise MorphError(f"Decoding cannot be held to this schema: {matcher.get_error().splitlines()[0][:300]}")
     return matcher
@@ -197,19 +201,29 @@ class JsonConstraint:
     def __init__(self, form: AnswerFormat, grammar: LLMatcher, close_after: float = math.inf) -> None:
         self.form, self.matcher, self._left, self.closed_early = form, grammar.deep_copy(), close_after, False
 
+    @property
+    def complete(self) -> bool:
+        """False also if llguidance gave up, which it does on a schema that takes too much work."""
+        return self.matcher.is_accepting() and not self.matcher.is_error()
+
     def restrict(self, logits: Tensor) -> Tensor:
         bits = np.unpackbits(np.frombuffer(self.matcher.compute_bitmask(), np.uint8), bitorder="little")
         allowed = np.zeros(len(logits), bool)
         allowed[: len(bits)] = bits[: len(logits)]
-        if self._left <= 0 and (closer := next((t for t in self.form.closers if allowed[t]), None)) is not None:
+        if self._left <= 0 and (closer := self._closer(allowed)) is not None:
             self.closed_early = self.closed_early or closer not in self.form.stops
             allowed[:] = False
             allowed[closer] = True
         return logits.masked_fill(torch.from_numpy(~allowed), -torch.inf)
 
+    def _closer(self, allowed: np.ndarray) -> int | None:
+        """The allowed token that brings the end nearest. Only inside a string are both brackets allowed."""
+        possible = {text: token for text, token in self.form.closers.items() if allowed[token]}
+        return possible.get('"') if {"}", "]"} <= possible.keys() else next(iter(possible.values()), None)
+
     def advance(self, token: int, logits: Tensor) -> list[int] | None:
         self._left -= 1
+        self.matcher.consume_token(token)
         if token in self.form.stops:  # which is also all that a matcher in error allows
             return []
-        self.matcher.consume_token(token)
         return self.form.stops[:1] if self.matcher.is_stopped() else None

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from functools import partial
 
 import torch
 
+from morph_trl.data.job import NO_JOB, job_of
 from morph_trl.data.reasoning import THINK, decode_completion
-from morph_trl.data.tags import LANGUAGE, split_prompt
+from morph_trl.data.tags import split_prompt
 from morph_trl.data.templates import encode_prompt, stop_token_ids, template_name
+from morph_trl.evaluation.answers import Answerer, fit_texts
 from morph_trl.evaluation.completions import Decoding, context_length, opened_reasoning, with_template
 from morph_trl.evaluation.hooks import NO_OPTIONS, ChatFeature, FeatureOptions, feature_names
+from morph_trl.evaluation.prompting import language_tags
 from morph_trl.fastpath.packing import Weights
 from morph_trl.fastpath.sampler import Sampler
 from morph_trl.fastpath.sampling import Sampling
@@ -20,6 +22,7 @@ from morph_trl.feature import hook_classes
 from morph_trl.models.hardware import oom_advice
 from morph_trl.models.hooks import Source
 from morph_trl.models.saved import saved_components, saved_record
+from morph_trl.tasks.registry import task_of_job
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
 from morph_trl.utils.types import JsonDict, Message, Model, Tokenizer
@@ -38,6 +41,8 @@ class Conversation:
         tools: The schemas of the tools that the prompt offers.
         stops: The token ids that end a turn.
         decode: Replaces plain decoding of the streamed answer.
+        job: What the model remembers of its training, which decides how a message is put to it.
+        answerer: Holds a classifier or an extractor to its labels or schema.
     """
 
     def __init__(
@@ -48,6 +53,7 @@ class Conversation:
         system: str | None = None,
         options: FeatureOptions = NO_OPTIONS,
         weights: Weights | None = None,
+        ignore_job: bool = False,
     ) -> None:
         self.path, self.decoding, self.system, self.options = path, decoding, system, options
         self.record, self.components = saved_record(path), saved_components(path)
@@ -60,9 +66,15 @@ class Conversation:
         self.decode: Decoder | None = None
         self.turns: list[Message] = []
         self.weights = weights
+        self.confidence: float | None = None  # of a classifier's latest answer
         self._sampler: Sampler | None = None
         names = feature_names(options, tokenizer=tokenizer, paths=[path])
         self.features = [cls(self) for cls in hook_classes(ChatFeature, names).values()]
+        self.job = NO_JOB if ignore_job else job_of(tokenizer)
+        self.answerer = Answerer(self.tokenizer, task_of_job(self.job)) if self.job.task else None
+        if self.job.pattern and self.has_turns:
+            self.keeps_history = False
+            logger.info(f"The model answers each line alone, for {self.job.task or repr(self.job.pattern)}.")
         if not self.has_turns:
             what = "raw text, so it continues" if self.raw else "single sentences, so it translates"
             if system:
@@ -79,11 +91,16 @@ class Conversation:
         Reasoning goes to `write_reasoning` only, and stays out of the history.
         """
         if self.translates and not split_prompt(text):
-            tags = " ".join(token for token in self.tokenizer.get_added_vocab() if _is_language(self.tokenizer, token))
+            tags = " ".join(language_tags(self.tokenizer))
             logger.warning(f"A sentence needs its language and the wanted one, as in <vi>Xin chào<en>. Tags: {tags}")
+        text = self.job.message(text.strip() if self.answerer else text)
+        if self.answerer:
+            (text,) = fit_texts(self.tokenizer, [text], self.answerer.task.max_input_tokens)
         question: Message = {"role": "user", "content": text}
         for feature in self.features:
             text = feature.before_answer(model, text)
+        if self.answerer:
+            return self._answer_for_task(model, self.answerer, text, write)
         generate = partial(self._generate, model, text, write, write_reasoning)
         first = generate([])
         continued = next(filter(None, (feature.continue_answer(first, generate) for feature in self.features)), None)
@@ -104,6 +121,17 @@ class Conversation:
         with oom_advice(["start a new conversation with /clear", "load the weights with --load_in_4bit"]):
             self.sampler(model).stream(ids, Sampling(room, self.stops, self.decoding.temperature), stream)
         return stream
+
+    def _answer_for_task(self, model: Model, answerer: Answerer, text: str, write: Writer) -> bool:
+        prompt: str | list[Message] = [*self.system_turns, {"role": "user", "content": text}]
+        for feature in self.features:
+            prompt = feature.wrap_messages(prompt)
+        (sample,) = answerer.generate(
+            self.sampler(model), [{"prompt": prompt, "skill_token": self.options.skill}], self.decoding, None
+        )
+        write(sample.text)
+        self.confidence = sample.columns.get("confidence")
+        return sample.finished
 
     def sampler(self, model: Model) -> Sampler:
         """The one that holds `model`'s packed weights and the KV cache of the turns so far."""
@@ -131,11 +159,6 @@ class Conversation:
             logger.warning(f"The model's {context:,} positions are full. Earliest exchanges forgotten: {forgotten}.")
             del self.turns[: starts[forgotten]]
         return ids, min(wanted, room)
-
-
-def _is_language(tokenizer: Tokenizer, token: str) -> bool:
-    named = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token)
-    return token not in named and bool(re.fullmatch(f"<{LANGUAGE}>", token))
 
 
 class TextStream:

@@ -75,7 +75,9 @@ def _by_column(rows: list[Row]) -> JsonDict:
 
 def grader_columns(graded: Row) -> Row:
     """The reverse of `source_columns`: what a graded row holds of its dataset row."""
-    own = {f"source_{name}": name for name in _GRADED} | ({} if "source_completion" in graded else {"gold": "completion"})
+    own = {f"source_{name}": name for name in _GRADED} | (
+        {} if "source_completion" in graded else {"gold": "completion"}
+    )
     return {own.get(name, name): value for name, value in graded.items() if name not in (*_GRADED, "finished")}
 
 

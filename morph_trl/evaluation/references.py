@@ -159,11 +159,17 @@ class References(Task):
         return with_trained_defaults(with_template(tokenizer, None), self.trained_tokenizer)
 
     def evaluate(
-        self, model: Model, tokenizer: Tokenizer, decoding: Decoding, loss: bool = True, ablations: Ablations = None
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        decoding: Decoding,
+        loss: bool = True,
+        ablations: Ablations = None,
+        metric: str | None = None,
     ) -> Evaluation:
         """The loss, exact match and chrF of `model`. `loss=False` skips the loss, which a trainer has already."""
         tokenizer, options = self.prompted(tokenizer), replace(self.options, ablations=ablations)
-        evaluation = self._evaluate_once(model, tokenizer, decoding, loss)
+        evaluation = self._evaluate_once(model, tokenizer, decoding, loss).with_headline(metric)
         for feature in evaluation_features(feature_names(options, model=model), options):
             feature.after_evaluation(model, evaluation, lambda: self._evaluate_once(model, tokenizer, decoding, False))
         return evaluation

@@ -12,10 +12,17 @@ from morph_trl.evaluation.measures import Measure, SetMeasure, measures
 from morph_trl.feature import FUNCTIONS
 from morph_trl.utils.errors import MorphError, unknown
 from morph_trl.utils.logging import logger
-from morph_trl.utils.types import JsonDict, Row
+from morph_trl.utils.types import Json, JsonDict, Row
 
 VERSION = 1
 _LOWER_IS_BETTER = ("loss", "repeated_trigrams", "tool_errors", "calibration_error")
+_TABLE_TITLES = {
+    "classes": "Each class, the weakest first",
+    "fields": "Each field, the weakest first",
+    "confusions": "The commonest confusions",
+    "coverage": "Keeping only the most confident predictions",
+    "likely_mislabelled": "The training rows most likely mislabelled",
+}
 
 
 @dataclass
@@ -181,6 +188,14 @@ def conclusion(differences: dict[str, JsonDict], before: str, after: str) -> str
 def ablation_rows(report: JsonDict) -> list[tuple[str, JsonDict]]:
     """A label and an entry for each ablation in an `Evaluation.latents`."""
     return resolve_name(FUNCTIONS["ablation_rows"])(report)
+
+
+def table_title(name: str) -> str:
+    return _TABLE_TITLES.get(name, name)
+
+
+def table_cell(value: Json) -> str:
+    return "" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
 
 
 def _direction(entry: JsonDict) -> str:

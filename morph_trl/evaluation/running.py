@@ -23,6 +23,7 @@ from morph_trl.evaluation.ranks import shard_and_gather, shard_rank
 from morph_trl.evaluation.results import Evaluation
 from morph_trl.evaluation.selection import limit_rows
 from morph_trl.evaluation.translation import truncate_sources
+from morph_trl.fastpath.sampler import sampler_for
 from morph_trl.tasks.base import Task
 from morph_trl.tasks.table import TableTask
 from morph_trl.tasks.translation import Translation
@@ -128,7 +129,7 @@ def generate_samples(
         from morph_trl.evaluation.answers import answerer_for, with_fitted_prompts
 
         inputs = model_inputs(model, tokenizer, with_fitted_prompts(tokenizer, task, rows), features)
-        return answerer_for(tokenizer, task).generate(model, inputs, decoding, progress)
+        return answerer_for(tokenizer, task).generate(sampler_for(model), inputs, decoding, progress)
     inputs, n = model_inputs(model, tokenizer, rows, features), decoding.samples
     generated = (feature.generate(model, tokenizer, task, inputs, decoding, progress) for feature in features)
     samples = next(filter(None, generated), None)

@@ -57,4 +57,10 @@ def _completion(record: Row, column: str) -> str:
     if column not in record:
         raise MorphError(f"There is no column {column!r}, only {', '.join(map(repr, record))}. Name one with --column.")
     value = record[column]
-    return str(value) if isinstance(value, int | float) else cell_text(value) if isinstance(value, dict) else text_of(value)
+    return (
+        str(value)
+        if isinstance(value, int | float)
+        else cell_text(value)
+        if isinstance(value, dict)
+        else text_of(value)
+    )

@@ -32,11 +32,15 @@ class Guide(Protocol):
 class Constraint(Protocol):
     """The tokens that may come next in one row's answer."""
 
+    @property
+    def complete(self) -> bool:
+        """Whether the tokens so far are a whole answer."""
+
     def restrict(self, logits: Tensor) -> Tensor:
         """`logits` [vocabulary], with -inf for every token that may not come next."""
 
     def advance(self, token: int, logits: Tensor) -> list[int] | None:
-        """Take `token`, chosen from the restricted `logits`. Returns the answer's remaining tokens, once they are known.
+        """Take `token`, chosen from the restricted `logits`. Returns the remaining tokens, once they are known.
 
         Those need no pass of the model. They end in a stop token.
         """
@@ -62,6 +66,11 @@ class Picker:
         self.tokens += [token, *(rest or ())]
         self.done = self.done or self.tokens[-1] in self.sampling.stop_ids or len(self.tokens) >= self.max_tokens
         return token
+
+    @property
+    def ended(self) -> bool:
+        """Whether the answer is whole, and was not cut off."""
+        return self.tokens[-1] in self.sampling.stop_ids and (self.constraint is None or self.constraint.complete)
 
     def draw(self, logits: Tensor) -> int:
         # NumPy's argmax is vectorized, and ten times as fast as torch's.

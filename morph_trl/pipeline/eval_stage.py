@@ -6,10 +6,12 @@ from pathlib import Path
 from pkgutil import resolve_name
 from types import UnionType
 
+from morph_trl.data.job import job_of
 from morph_trl.data.templates import is_named
 from morph_trl.evaluation.completions import Decoding, with_default_system, with_template
 from morph_trl.evaluation.hooks import FeatureOptions, check_rows, evaluation_features, feature_names
 from morph_trl.evaluation.mining import Miner
+from morph_trl.evaluation.prompting import Ungraded
 from morph_trl.evaluation.results import Evaluation
 from morph_trl.evaluation.running import evaluate
 from morph_trl.evaluation.selection import limit_rows
@@ -18,7 +20,7 @@ from morph_trl.pipeline.evaluate import EvalRequest, evaluator_without_task, rea
 from morph_trl.pipeline.spec import EVAL_READING, Step, flatten
 from morph_trl.rewards.registry import get_reward
 from morph_trl.stage.hooks import ModelInfo
-from morph_trl.stage.recipes import read_columns
+from morph_trl.stage.recipes import columns_in
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.types import Model, Tokenizer
 
@@ -33,7 +35,7 @@ _OPTION_TYPES: dict[str, type | UnionType] = {
 
 def evaluate_step(step: Step, source: str, model: Model, tokenizer: Tokenizer) -> Evaluation:
     if step.has_task:
-        task = step.task()
+        task = step.task(job_of(tokenizer))
         rows, prompted = step.round and step.round.validation_rows(task), _prompted(step, tokenizer, task.template)
         return evaluate(model, prompted, task, rows, **step.options())
     request = _request(step, [source])
@@ -43,7 +45,7 @@ def evaluate_step(step: Step, source: str, model: Model, tokenizer: Tokenizer) -
     prompted = _prompted(step, tokenizer, request.template)
     stays_raw = not tokenizer.chat_template and not is_named(request.template)  # as in training on plain prompts
     evaluator = evaluator_without_task(request, tokenizer if stays_raw else prompted)
-    return evaluator(model, prompted).with_headline(request.metric)
+    return evaluator.run(model, prompted)
 
 
 def _prompted(step: Step, tokenizer: Tokenizer, template: str | None) -> Tokenizer:
@@ -54,8 +56,8 @@ def _prompted(step: Step, tokenizer: Tokenizer, template: str | None) -> Tokeniz
 
 def _request(step: Step, models: list[str]) -> EvalRequest:
     """The flags of `morph-trl eval` that a stage with `data` and no task stands for."""
-    config, columns, encoding, skip_broken = map(step.settings.get, EVAL_READING)
-    reading = {"config": config, "columns": read_columns(columns), "encoding": encoding, "skip_broken": skip_broken}
+    reading = {name.removeprefix("dataset_"): step.settings.get(name) for name in EVAL_READING if "pattern" not in name}
+    reading["columns"] = columns_in(step.settings)
     return EvalRequest(
         models=models,
         data=step.settings["data"],
@@ -89,7 +91,10 @@ def check_evaluation_options(step: Step, models: Mapping[str, ModelInfo], folder
     if not step.has_task:
         if verifier:
             raise MorphError("`verifier` has no effect without a `task`. Leave it out.")
+        if step.settings.get("task_options"):
+            raise MorphError("`task_options` has no effect without a `task`. Leave it out.")
         request = _request(step, [])
+        request.decoding(Ungraded())  # validates them
         limit_rows(read_rows(request), request.limit, request.sample)
         list(map(get_reward, request.reward_funcs or ()))
         return

@@ -6,6 +6,7 @@ import gc
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 from datasets import Dataset
@@ -13,7 +14,9 @@ from datasets import Dataset
 from morph_trl.data.attachment_checks import with_files_checked
 from morph_trl.data.attachments import ATTACHMENTS
 from morph_trl.data.holdout import Holdout
+from morph_trl.data.job import NO_JOB, job_of
 from morph_trl.data.read import checked_dataset, read_source
+from morph_trl.evaluation.baselines import with_baselines
 from morph_trl.evaluation.completions import Decoding, with_template, with_trained_defaults
 from morph_trl.evaluation.files import check_output, json_lines, write_output
 from morph_trl.evaluation.hooks import EvaluationFeature, FeatureOptions, check_rows, evaluation_features, feature_names
@@ -25,15 +28,22 @@ from morph_trl.evaluation.running import evaluate
 from morph_trl.evaluation.selection import limit_rows
 from morph_trl.models import loading
 from morph_trl.models.saved import base_of, fingerprint, saved_components, saved_record, saved_template, start_of
-from morph_trl.stage.recipes import read_columns
-from morph_trl.tasks import get_task
+from morph_trl.pipeline.eval_task import choose_task, warn_of_seen_rows
+from morph_trl.stage.recipes import columns_in
 from morph_trl.tasks.base import Task
 from morph_trl.tasks.questions import QuestionTask
+from morph_trl.tasks.table import TableTask
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
 from morph_trl.utils.types import Json, JsonDict, Model, Row, Tokenizer
 
-Evaluator = Callable[["Model", "Tokenizer"], Evaluation]
+
+@dataclass(frozen=True)
+class Evaluator:
+    """Evaluates any model on one set of rows, which `task` grades."""
+
+    task: Task
+    run: Callable[[Model, Tokenizer], Evaluation]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +59,7 @@ class EvalRequest:
     template: str | None = None
     held_out: bool = False
     skip_base: bool = False
+    ignore_job: bool = False
     reward_funcs: list[str] | None = None
     metric: str | None = None
     limit: int | None = None
@@ -94,12 +105,13 @@ def evaluate_saved(request: EvalRequest) -> JsonDict:
     tokenizers = list(map(request.tokenizer, names))
     for feature in request.features():
         feature.check(names)
-    if request.task:
-        evaluator = _on_task(request, tokenizers)
-    else:
-        evaluator, names = evaluator_without_task(request, tokenizers[-1]), _with_baseline(request, tokenizers[-1])
+    task = choose_task(request, tokenizers[-1])
+    evaluator = _on_task(request, task, tokenizers) if task else evaluator_without_task(request, tokenizers[-1])
+    if not request.task or isinstance(task, TableTask):
+        names = _with_baseline(request, tokenizers[-1], warns=task is None)
 
-    *others, last = (_evaluate_one(name, evaluator, request).with_headline(request.metric) for name in names)
+    *others, last = (_evaluate_one(name, evaluator, request) for name in names)
+    last = with_baselines(evaluator.task, last)
     result, rows = {"model": names[-1], **last.to_json()}, last.rows
     if others:
         (first,) = others
@@ -113,12 +125,13 @@ def evaluate_saved(request: EvalRequest) -> JsonDict:
     return result
 
 
-def _on_task(request: EvalRequest, tokenizers: list[Tokenizer]) -> Evaluator:
-    names, task = request.models, get_task(str(request.task), **request.task_options)
+def _on_task(request: EvalRequest, task: Task, tokenizers: list[Tokenizer]) -> Evaluator:
+    names = request.models
     request.decoding(task)  # validates them
     if request.held_out and (not isinstance(task, QuestionTask) or task.instruction):
         raise MorphError(f"--held_out finds questions by their words, and the {task.name} task adds words of its own.")
     rows = request.select(task.rows("test"), request.verifier or names[-1])
+    warn_of_seen_rows(task, rows)
     for name, tokenizer in zip(names, tokenizers, strict=True):
         check_rows(saved_components(name), rows)
         for feature in request.features(tokenizer=tokenizer, task=task, rows=rows):
@@ -128,14 +141,14 @@ def _on_task(request: EvalRequest, tokenizers: list[Tokenizer]) -> Evaluator:
 
 def _grading(request: EvalRequest, task: Task, rows: list[Row], trained: Tokenizer) -> Evaluator:
     settings = vars(request.decoding(task)) | {
-        name: getattr(request, name) for name in ("verifier", "ablations", "tools", "max_tool_calls")
+        name: getattr(request, name) for name in ("metric", "verifier", "ablations", "tools", "max_tool_calls")
     }
 
     def evaluator(model: Model, tokenizer: Tokenizer) -> Evaluation:
         prompted = with_trained_defaults(with_template(tokenizer, task.template), trained)
         return evaluate(model, prompted, task, rows, **settings)
 
-    return evaluator
+    return Evaluator(task, evaluator)
 
 
 def _held_out(rows: Dataset, name: str) -> Dataset:
@@ -151,14 +164,24 @@ def read_rows(request: EvalRequest, opened: Sequence[str | None] = ()) -> Datase
     reading = {"split": request.split or ("train" if request.held_out else "test"), **request.reading}
 
     def read(**changes: Json) -> Dataset:
-        source = with_files_checked(read_source(str(request.data), **reading | changes), reading["skip_broken"], opened)
+        source = with_files_checked(
+            read_source(request.data or "", **reading | changes), reading["skip_broken"], opened
+        )
         return checked_dataset(source, reading["encoding"])
 
     settings = saved_record(request.models[-1]).get("settings", {}) if request.models else {}
-    if not reading["columns"] and (columns := read_columns(settings.get("columns"))):
+    job = job_of(request.tokenizer(request.models[-1])) if request.models else NO_JOB
+    trained, given = {} if request.ignore_job else job.columns or columns_in(settings), reading["columns"] or {}
+    if trained and job.pattern and not {"prompt", "text"} & given.keys():
+        # Without its pattern the model would be asked otherwise than in training, so a missing column is an error.
+        logger.info(f"The prompt is {job.pattern!r}, as in training.")
         with suppress(MorphError):
-            dataset = read(columns=columns)
-            logger.info(f"Reading the columns as in training: {columns}.")
+            return read(columns=trained | given)
+        return read(columns={"prompt": job.pattern} | given)
+    if trained and not given:
+        with suppress(MorphError):
+            dataset = read(columns=trained)
+            logger.info(f"Reading the columns as in training: {trained}.")
             return dataset
     return read()
 
@@ -191,10 +214,11 @@ def evaluator_without_task(request: EvalRequest, trained: Tokenizer) -> Evaluato
         for feature in features:
             feature.check_rows(own, references.examples)
     decoding = request.decoding(references)
-    return lambda model, tokenizer: references.evaluate(model, tokenizer, decoding, ablations=request.ablations)
+    options = {"ablations": request.ablations, "metric": request.metric}
+    return Evaluator(references, partial(references.evaluate, decoding=decoding, **options))
 
 
-def _with_baseline(request: EvalRequest, trained: Tokenizer) -> list[str]:
+def _with_baseline(request: EvalRequest, trained: Tokenizer, warns: bool) -> list[str]:
     """The models to evaluate. A single one is compared with the model that its training started from."""
     names = request.models
     if len(names) == 1 and not request.skip_base:
@@ -202,7 +226,7 @@ def _with_baseline(request: EvalRequest, trained: Tokenizer) -> list[str]:
             names = [base, *names]
         else:
             logger.info(f"{names[0]} names no model that it was trained from. To compare, give that model first.")
-    for name in names[:-1]:
+    for name in names[:-1] if warns else ():
         if not request.tokenizer(name).get_vocab().items() <= trained.get_vocab().items():
             logger.warning("The two models have different tokenizers, so their losses per token do not compare.")
     return names
@@ -217,7 +241,7 @@ def _evaluate_one(name: str, evaluator: Evaluator, request: EvalRequest) -> Eval
     )
     for feature in request.features():
         feature.setup_model(model, request.models)
-    return evaluator(model, tokenizer)
+    return evaluator.run(model, tokenizer)
 
 
 def mine_saved(

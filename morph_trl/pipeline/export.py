@@ -13,7 +13,7 @@ from morph_trl.export.merge import PROBE, Saved, check_folder, load_merged, writ
 from morph_trl.models.hooks import tool_names
 from morph_trl.models.saved import saved_record
 from morph_trl.stage.recipes import columns_in, read_mapping
-from morph_trl.tasks.registry import TASKS, task_of_run, get_task
+from morph_trl.tasks.registry import TASKS, get_task, task_of_run
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
 from morph_trl.utils.types import JsonDict, Kwargs

@@ -21,6 +21,7 @@ from morph_trl.evaluation.answers import answerer_for, with_fitted_prompts
 from morph_trl.evaluation.completions import Decoding
 from morph_trl.evaluation.ranks import across_ranks, all_gather
 from morph_trl.evaluation.results import Evaluation
+from morph_trl.fastpath.sampler import Sampler
 from morph_trl.stage.hooks import Inputs
 from morph_trl.tasks.classification import Classification
 from morph_trl.trainers.base import MorphTrainer
@@ -70,10 +71,12 @@ class LabelHistory:
         excluded = [] if task.multi_label else [row["reference"] for row in rows]
         model, decoding = trainer.accelerator.unwrap_model(trainer.model), Decoding(1, 0.0, 1, 64, 0)
         with trainer.accelerator.autocast():
-            others = answerer_for(tokenizer, task).generate(model, rows, decoding, None, excluded)
+            others = answerer_for(tokenizer, task).generate(Sampler(model), rows, decoding, None, excluded)
         return [
             {"place": place, "text": text, "label": row["reference"], "suggested": other.text, "probability": p}
-            for (p, _), row, other, (text, place) in zip(ranked, rows, others, _origins(task, inputs, rows), strict=True)
+            for (p, _), row, other, (text, place) in zip(
+                ranked, rows, others, _origins(task, inputs, rows), strict=True
+            )
         ]
 
 
@@ -93,5 +96,7 @@ def save_suspects(suspects: list[Row], folder: Path, evaluation: Evaluation | No
     """Write them all to `FILE`, and add the first to the tables that the report shows."""
     write_rows(folder / FILE, [row | {"probability": round(row["probability"], 4)} for row in suspects])
     if evaluation is not None:
-        evaluation.tables["likely_mislabelled"] = suspects[:_IN_REPORT]
+        evaluation.tables["likely_mislabelled"] = [
+            row | {"place": Path(row["place"]).name} for row in suspects[:_IN_REPORT]
+        ]
     logger.info(f"The {len(suspects):,} training rows that are most likely mislabelled are in {folder / FILE}.")

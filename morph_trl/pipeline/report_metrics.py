@@ -3,7 +3,8 @@
 import json
 from textwrap import fill
 
-from morph_trl.evaluation.results import Evaluation, ablation_rows, compare, conclusion
+from morph_trl.evaluation.baselines import baseline_lines
+from morph_trl.evaluation.results import Evaluation, ablation_rows, compare, conclusion, table_cell, table_title
 from morph_trl.pipeline.hacking import Named, flags_in_evaluations, flags_in_history, measured_symptoms, with_baselines
 from morph_trl.pipeline.plots import BLUE, History, new_axes, svg_uri
 from morph_trl.utils.logging import with_interval
@@ -49,6 +50,12 @@ def _results(group: list[Named], against: dict[str, str]) -> JsonDict:
         "against": {name: against[name] for name, _ in group if against.get(name) in dict(group)},
         "conclusion": None if overall is None else conclusion(overall, first_name, last_name),
         "chart": _headline_chart(group),
+        "baselines": baseline_lines(last.baselines),
+        "tables": {
+            table_title(name): [list(rows[0]), *([*map(table_cell, row.values())] for row in rows)]
+            for name, rows in last.tables.items()
+            if rows
+        },
         "sampled": [name for name, _ in ends],
         "samples": list(zip(*(_samples(evaluation) for _, evaluation in ends), strict=True)),
     }

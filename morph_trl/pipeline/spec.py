@@ -9,6 +9,7 @@ from itertools import product
 from pathlib import Path
 from pkgutil import resolve_name
 
+from morph_trl.data.job import NO_JOB, TABLE_TASKS, Job
 from morph_trl.data.settings import check_template_name
 from morph_trl.evaluation import evaluate
 from morph_trl.evaluation.mining import Miner
@@ -17,10 +18,11 @@ from morph_trl.methods import METHODS
 from morph_trl.pipeline.publishing import share_hub_settings, take_hub_settings
 from morph_trl.pipeline.rounds import ROUNDS, Round, take_round_options
 from morph_trl.stage.hooks import StageKind
-from morph_trl.stage.options import Stage
+from morph_trl.stage.options import Stage, table_options
 from morph_trl.stage.parsing import check_not_blank, option_names, parse_stage
 from morph_trl.stage.recipes import current_names, find_code_beside, find_recipe, read_mapping, read_recipe
 from morph_trl.tasks import Task, get_task
+from morph_trl.tasks.registry import task_of_job
 from morph_trl.utils.errors import MorphError, unknown
 from morph_trl.utils.paths import expand_paths
 from morph_trl.utils.types import Json, JsonDict, Kwargs
@@ -29,7 +31,7 @@ LOADING = ("dtype", "load_in_4bit", "trust_remote_code", "model_revision")
 _TASK = ("task", "task_options", "template")
 # An `eval` stage has these only as its own keys: at the top level they are meant for other kinds of stage.
 _EVAL_OWN = ("data", "reward_funcs")
-EVAL_READING = ("dataset_config", "columns", "encoding", "skip_broken")  # of `data`, if it has no task
+EVAL_READING = ("dataset_config", "columns", "prompt_pattern", "encoding", "skip_broken")
 _GENERATING: dict[str, Callable] = {"eval": evaluate, "mine": Miner}
 # The pipeline sets these for each stage.
 _CHAINED = ("model_name_or_path", "output_dir", "resume_from_checkpoint")
@@ -75,11 +77,16 @@ class Step:
         """False for an `eval` stage that grades against the answers in its `data`, or by its `reward_funcs`."""
         return self.kind != "eval" or bool(self.round or self.settings.get("task") or not self.settings.get("data"))
 
-    def task(self) -> Task:
+    def task(self, job: Job = NO_JOB) -> Task:
+        """`job` is that of the model which the step runs. Its labels or schema apply, if it is for the same task."""
         if not self.settings.get("task"):
             or_data = ", or `data` with answers" * (self.kind == "eval" and not self.round)
             raise MorphError(f"A stage of the kind {self.kind} needs a `task`{or_data}.")
-        task = get_task(self.settings["task"], **self.settings.get("task_options", {}))
+        name = self.settings["task"]
+        options = self.settings.get("task_options", {}) | table_options(name, self.settings)
+        if name in TABLE_TASKS and (data := self.settings.get("dataset_name")):
+            options = {"data": data} | options
+        task = task_of_job(job, **options) if job.task == name else get_task(name, **options)
         # A base model has no chat template, and must be evaluated in the one that it will be trained in.
         task.template = self.settings.get("template") or task.template
         check_template_name(task.template)
@@ -90,7 +97,7 @@ class Step:
         options = {key: value for key, value in self.settings.items() if key not in _TASK}
         if self.feature_kind:  # its own `data` replaces the task
             return options | {"task": None if options.get("data") else self.task()}
-        others = (*LOADING, *_EVAL_OWN, *EVAL_READING, "system_prompt")
+        others = (*LOADING, *_EVAL_OWN, *EVAL_READING, "system_prompt", "dataset_name")
         return {key: value for key, value in options.items() if key not in others}
 
     def stage(self, model: str | None, folder: Path, resume: str | None = None) -> Stage:
@@ -217,6 +224,7 @@ def _read_step(
     sources = {key: own.pop(key) for key in _EVAL_OWN if key in own} if kind == "eval" else {}
     has_task = (included | shared | own | overrides).get("task")
     keys |= set(EVAL_READING if sources and not has_task else ())
+    keys |= {*EVAL_READING, "dataset_name"} if kind in _GENERATING and has_task in TABLE_TASKS else set()
     for key in (*included, *own):
         if key in _CHAINED:
             raise MorphError(f"Stage {number} ({kind}): the pipeline sets `{key}` for each stage. Remove it there.")

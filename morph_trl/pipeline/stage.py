@@ -20,7 +20,7 @@ from morph_trl.data.attachments import ATTACHMENTS
 from morph_trl.export.trainer import measured_in_training
 from morph_trl.feature import FUNCTIONS
 from morph_trl.models.common import REFERENCE
-from morph_trl.models.hardware import use_all_cores
+from morph_trl.models.hardware import peak_memory, use_all_cores
 from morph_trl.models.quantization import four_bit_record
 from morph_trl.models.record import versions
 from morph_trl.models.saved import absolute_name, adapter_base, base_of, base_revision, saved_record
@@ -135,7 +135,10 @@ def train(stage: Stage, mined: str | None = None, directory: RunDirectory | None
             from morph_trl.pipeline.mislabelled import save_suspects
 
             save_suspects(suspects, Path(args.output_dir), last)
-    name, shown = stage.method.name, shown_settings(stage.defaults | stage.given) | {"learning_rate": args.learning_rate}
+    name, shown = (
+        stage.method.name,
+        shown_settings(stage.defaults | stage.given) | {"learning_rate": args.learning_rate},
+    )
     warnings = [*inputs.warnings, *trainer.warnings, *filter(None, [trainer.checkpoints.problem])]
     return StageRecord(name, name, trainer.state.log_history, last, facts, shown, warnings=warnings)
 
@@ -178,8 +181,12 @@ def build_trainer(stage: Stage, inputs: Inputs, progress: Progress) -> MorphTrai
 
 
 def add_evaluation(trainer: MorphTrainer, stage: Stage, inputs: Inputs) -> "EvaluationCallback | None":
-    """With `eval_fraction` or `eval_data`: generate for the held-out rows, and grade with the task or else against their answers."""
-    if not (stage.data.eval_fraction or stage.data.eval_data) or stage.data.pretrain or not generates_in_training(stage):
+    """Generate for the held-out rows in training, and grade with the task or else against their answers."""
+    if (
+        not (stage.data.eval_fraction or stage.data.eval_data)
+        or stage.data.pretrain
+        or not generates_in_training(stage)
+    ):
         return None
     from morph_trl.evaluation import EvaluationCallback
 
@@ -190,7 +197,11 @@ def add_evaluation(trainer: MorphTrainer, stage: Stage, inputs: Inputs) -> "Eval
     rows, task = held_out, stage.task
     if task is not None and not (table_task(stage) and "reference" in rows.column_names):
         # Pairs and mined rows lack the grader's columns, so use the task's rows that have the same prompts.
-        known = {prompt_key(row): row for row in task.rows("test" if stage.data.eval_data else "train")} if stage.rows_from_task else {}
+        known = (
+            {prompt_key(row): row for row in task.rows("test" if stage.data.eval_data else "train")}
+            if stage.rows_from_task
+            else {}
+        )
         found = [known.get(key) for key in dict.fromkeys(map(prompt_key, rows))]
         rows, task = (found, task) if all(found) else (rows, None)
     if task is None and {"completion", "chosen", "messages"}.isdisjoint(held_out.column_names):
@@ -210,7 +221,8 @@ def _label_history(trainer: MorphTrainer, stage: Stage, mined: str | None) -> "L
 
 def _facts(trainer: MorphTrainer, metrics: dict[str, float], seconds: float) -> JsonDict:
     facts = {"steps": trainer.state.global_step, "seconds": round(seconds, 1)}
-    facts |= {name: round(metrics[name], 4) for name in ("train_loss", "tokens", "tokens_per_second", "peak_memory_gb")}
+    facts |= {name: round(metrics[name], 4) for name in ("train_loss", "tokens", "tokens_per_second")}
+    facts["peak_memory_gb"] = round(peak_memory(trainer.args.device) / 1e9, 4)  # a closing evaluation counts too
     if trainer.args.resume_from_checkpoint:  # time and tokens count from that step
         facts["resumed_at_step"] = trainer.checkpoints.resumed_at_step
     if signal := getattr(trainer, "signal", None):

@@ -118,7 +118,9 @@ def read_columns(value: Json, text_field: str = "text", pattern: str | None = No
         if not isinstance(pattern, str) or not pattern_fields(pattern := pattern.replace("\\n", "\n")):
             raise MorphError(f"`prompt_pattern` must name a column, as in 'Classify: {{text}}', not {pattern!r:.80}.")
         if mapping.get("prompt", pattern) != pattern or "text" in mapping:
-            raise MorphError("`prompt_pattern` and `columns` both say what the prompt is. Name the column in the pattern.")
+            raise MorphError(
+                "`prompt_pattern` and `columns` both say what the prompt is. Name the column in the pattern."
+            )
         mapping = mapping | {"prompt": pattern}
     return mapping | ({} if text_field == "text" else {"text": text_field}) or None
 

@@ -64,7 +64,7 @@ class Classification(TableTask):
 
     def learn(self, targets: list[Row], source: str) -> None:
         cells = [cell for target in targets for cell in target.values()]
-        if self.separator is None and self.multi_label is not False and self.labels is None:
+        if guesses := self.separator is None and self.multi_label is not False and self.labels is None:
             self.separator = find_separator(cells)
         if self.multi_label is None:
             lists = [items for cell in cells if (items := as_list(cell)) is not None]
@@ -74,6 +74,9 @@ class Classification(TableTask):
         between = f", with {self.separator!r} between them" if self.separator else ""
         several = f", any number of them a row{between}" if self.multi_label else ""
         logger.info(f"classification: {len(self.labels):,} labels{several}.")
+        compound = next((x for x in self.labels if isinstance(x, str) and {*x} & {*"|;,"}), None)
+        if compound and guesses and not self.multi_label:
+            logger.info(f"classification: {quote(compound)} is one label. The task option `separator` would split it.")
 
     def _labels_of(self, targets: list[Row], source: str) -> list[Json]:
         """Each label in its commonest spelling."""
@@ -154,7 +157,9 @@ class Classification(TableTask):
     def parse(self, answer: str) -> Labels:
         """The labels in an answer. One that is not known stays as it is."""
         parts = answer.split(self.joiner.strip(" ")) if self.multi_label else [answer]
-        found = frozenset(self._known.get(key := label_key(part), part.strip() if self.labels else key) for part in parts)
+        found = frozenset(
+            self._known.get(key := label_key(part), part.strip() if self.labels else key) for part in parts
+        )
         return found - {self.no_label, ""} if self.multi_label else found
 
     def prediction(self, completion: str) -> Json:
@@ -213,9 +218,10 @@ class Classification(TableTask):
 
     def baselines(self, rows: Sequence[Row]) -> dict[str, list[str]]:
         found = super().baselines([{"reference": row["reference"]} for row in rows])
-        if train := [(row["prompt"][-1]["content"], self.parse(row["reference"])) for row in self.training_rows()]:
-            if labels := tfidf_predictions(train, [row["prompt"][-1]["content"] for row in rows], self.multi_label):
-                found["tfidf"] = [self.joined(sorted(own)) for own in labels]
+        train = [(row["prompt"][-1]["content"], self.parse(row["reference"])) for row in self.training_rows()]
+        texts = [row["prompt"][-1]["content"] for row in rows]
+        if train and (labels := tfidf_predictions(train, texts, self.multi_label)):
+            found["tfidf"] = [self.joined(sorted(own)) for own in labels]
         return found
 
 

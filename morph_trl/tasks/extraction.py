@@ -163,7 +163,9 @@ class Extraction(TableTask):
     def metrics(self, completions: Sequence[Completion], **columns: Any) -> Metrics:
         pairs = [(_parsed(given), _parsed(gold)) for given, gold in self._pairs(completions, columns)]
         return {
-            "exact_match": [float(given is not None and _canonical(given) == _canonical(gold)) for given, gold in pairs],
+            "exact_match": [
+                float(given is not None and _canonical(given) == _canonical(gold)) for given, gold in pairs
+            ],
             "valid_json": [float(given is not None and not self._violation(given)) for given, _ in pairs],
         }
 

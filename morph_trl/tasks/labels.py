@@ -20,7 +20,7 @@ _LABEL_NAMES = (
     {"completion", "answer", "output", "response", "y"},
 )
 _FLAGS = dict.fromkeys(("1", "true", "yes", "y", "x"), True) | dict.fromkeys(("0", "false", "no", "n", ""), False)
-_SEPARATORS = ("|", ";", ",")
+_SEPARATORS = {"|": 0.5, ";": 0.5, ",": 0.6}  # the share of parts that must recur. A comma is common in one label
 
 
 def label_key(label: Json) -> str:
@@ -60,12 +60,12 @@ def as_list(cell: Json) -> list[Json] | None:
 def find_separator(cells: Iterable[Json]) -> str | None:
     """The character between several labels, if the parts that it cuts off also stand in other combinations."""
     distinct = {cell for cell in cells if isinstance(cell, str) and as_list(cell) is None}
-    for separator in _SEPARATORS:
+    for separator, needed in _SEPARATORS.items():
         parts = {cell: {label_key(part) for part in cell.split(separator)} for cell in distinct}
         uses = Counter(part for found in parts.values() for part in found)
-        joined = {part for found in parts.values() if len(found) > 1 for part in found}
+        recurs = [uses[part] > 1 for found in parts.values() if len(found) > 1 for part in found]
         # Cells that always have the same number of parts are paths, such as `billing|refund`.
-        if len({*map(len, parts.values())}) > 1 and 3 * sum(uses[part] > 1 for part in joined) >= 2 * len(joined):
+        if len({*map(len, parts.values())}) > 1 and sum(recurs) >= needed * len(recurs):
             return separator
     return None
 

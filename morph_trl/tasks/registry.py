@@ -30,12 +30,12 @@ def task_of_job(job: Job, **options: Any) -> "TableTask":
     return cast("TableTask", get_task(str(job.task), **job.options | {"trained_columns": job.columns} | options))
 
 
-def task_of_run(record: JsonDict) -> Task | None:
+def task_of_run(record: JsonDict, **changes: Any) -> Task | None:
     """The built-in task that a run trained on, with its data. A task of the user's own is code, and is not run."""
     settings = record.get("settings") or {}
     if settings.get("task") not in TASKS or not isinstance(options := record.get("task_options"), dict):
         return None
-    return get_task(settings["task"], **options)
+    return get_task(settings["task"], **options | changes)
 
 
 def get_task(name: str, /, **options: Any) -> Task:

@@ -104,7 +104,13 @@ class TableTask(SourcedTask):
                 return self.training._split("train") + held_out
         except MorphError as error:
             logger.info(f"The training data cannot be read again: {str(error).splitlines()[0]}")
+            self.training = None
             return []
+
+    def count_seen(self, rows: Sequence[Row]) -> int:
+        """How many of `rows` have a text that is among the `training_rows`."""
+        known = set(map(self._key, self.training_rows()))
+        return sum(self._key(row) in known for row in rows)
 
     def training_defaults(self, rows: int, config: "PreTrainedConfig") -> JsonDict:
         """Chosen on SmolLM2-135M, whose width is 576. Wider models get a lower learning rate."""
@@ -199,7 +205,7 @@ class TableTask(SourcedTask):
 
 
 def choose_pattern(given: str | None, trained: str | None, columns: Sequence[Column], source: str) -> str:
-    """The prompt pattern for a source with `columns`. `given` is a pattern, or a column to put into the `trained` one."""
+    """The prompt pattern for a source. `given` is a pattern, or a column to put into the `trained` one."""
     if given and pattern_fields(given):
         _spelled(pattern_fields(given), columns, source)
         return given

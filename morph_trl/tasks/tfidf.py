@@ -34,7 +34,11 @@ def tfidf_predictions(
         TfidfVectorizer(ngram_range=(1, 2), token_pattern=r"\w+|[^\w\s]", **options),
         TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), **options),
     )
-    known, new, svm = features.fit_transform([x for x, _ in train]), features.transform(texts), LinearSVC(random_state=0)
+    known, new, svm = (
+        features.fit_transform([x for x, _ in train]),
+        features.transform(texts),
+        LinearSVC(random_state=0),
+    )
     with warnings.catch_warnings(action="ignore"):  # of convergence, and of labels that every row has
         if not multi_label:
             svm.fit(known, [min(labels) for _, labels in train])

@@ -3,6 +3,7 @@
 from datasets import Dataset, IterableDataset
 
 from morph_trl.data.attachments import without_decoding
+from morph_trl.data.job import KEY as JOB_KEY
 from morph_trl.data.templates import columns_of
 from morph_trl.feature import RunSetup, detect
 from morph_trl.methods import Method
@@ -42,6 +43,7 @@ def set_up_run(method: Method, init_kwargs: Kwargs, source: str, run: RunSetup |
         run.components, run.new_adapter = getattr(adapter, "components", {}), bool(init_kwargs.get("peft_config"))
         run.components = dict(run.components) if run.new_adapter else run.components
         run.text_only, run.init_kwargs = text_only, init_kwargs
+        _forget_job(init_kwargs.get("processing_class"))
     datasets = [rows for rows in (run.train, *run.held_out) if isinstance(rows, Dataset | IterableDataset)]
     names = detect(
         options=[name for name in ("tools", "environment_factory") if init_kwargs.get(name)]
@@ -61,3 +63,9 @@ def set_up_run(method: Method, init_kwargs: Kwargs, source: str, run: RunSetup |
         feature.configure(init_kwargs)
     settle_cpu_precision(init_kwargs, run, config)
     return run
+
+
+def _forget_job(tokenizer: object) -> None:
+    """A script builds its own prompts, so the labels, pattern and calibration of the starting model no longer hold."""
+    if getattr(tokenizer, "init_kwargs", {}).pop(JOB_KEY, None):
+        logger.info("The new model will not remember the starting model's task, columns or prompt pattern.")

@@ -97,6 +97,12 @@ class CallFormat:
         text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         return parse_turn(text, self.template, self.prefix, schemas)
 
+    def calls_in(self, ids: list[int], schemas: list[Schema]) -> list[JsonDict] | None:
+        """The `name` and `arguments` of each call in `ids`, or None if one is malformed."""
+        with suppress(MalformedCall):
+            return [call["function"] for call in self.read(ids, schemas).get("tool_calls", ())]
+        return None
+
     def before_calls(self, ids: list[int], whole: bool) -> str:
         """Decode `ids` up to the first call. Unless they are the `whole` turn, also hold back a partial opening tag."""
         from transformers.utils.chat_parsing.response_templates import load_response_template

@@ -1,0 +1,234 @@
+"""`--dry_run`: a run's peak memory and time, predicted from a few real steps. Nothing is written to `output_dir`.
+
+The first step warms up. The second takes the heaviest batch that the run is likely to meet, with its longest row, for
+the memory. The others each take rows of every length, for the time.
+"""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import psutil
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from morph_trl.data.prepare import prepare
+from morph_trl.models.common import inference
+from morph_trl.models.hardware import free_memory, oom_advice, peak_memory, use_all_cores
+from morph_trl.models.memory_advice import STARTUP_ADVICE, training_advice
+from morph_trl.pipeline.inputs import limit_held_out
+from morph_trl.pipeline.job import evaluate_job, table_task
+from morph_trl.pipeline.policy import starting_model
+from morph_trl.pipeline.progress import Progress
+from morph_trl.pipeline.run_directory import check_output_dir
+from morph_trl.pipeline.stage import add_evaluation, build_trainer, checked_inputs
+from morph_trl.pipeline.validation import generates_in_training
+from morph_trl.stage.hooks import Inputs
+from morph_trl.stage.options import Stage
+from morph_trl.trainers.base import MorphTrainer
+from morph_trl.utils.logging import logger, without_warnings
+from morph_trl.utils.types import JsonDict
+
+_TIMED_ROUNDS, _ENOUGH_ROUNDS, _ENOUGH_SECONDS = 8, 3, 20
+_EVAL_ROWS = 32
+_TIGHT = 0.85  # of the available memory
+
+
+@dataclass
+class RunSize:
+    """A run as rounds. A round is one optimizer step, or for GRPO the steps that share one generation.
+
+    Args:
+        rows: The rows or prompts of one round, over all ranks.
+        fill: The mean share of those that a round has. An epoch's last batch may be short.
+    """
+
+    steps: int
+    epochs: float
+    rows: int
+    steps_per_round: float = 1
+    fill: float = 1
+
+    @classmethod
+    def of(cls, stage: Stage, lengths: np.ndarray) -> "RunSize":
+        """`lengths` are the tokens of each row that will be trained on."""
+        args, count, accumulation = stage.args, len(lengths), stage.args.gradient_accumulation_steps
+        rows, per_round, fill = args.train_batch_size * accumulation * args.world_size, 1.0, 1.0
+        if stage.method.generates:
+            rows = args.generation_batch_size // args.num_generations
+            per_round = args.steps_per_generation * args.num_iterations / accumulation
+            per_epoch = math.ceil(count // rows * per_round)
+        else:
+            if getattr(args, "packing", False):
+                rows = math.ceil(rows * args.max_length / lengths.mean())
+            per_epoch = max(count // rows if args.dataloader_drop_last else math.ceil(count / rows), 1)
+            rows = min(rows, count)
+            fill = min(count / (per_epoch * rows), 1)
+        steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
+        return cls(steps, steps / max(per_epoch, 1), rows, per_round, fill)
+
+    def occasions(self, strategy: str, every: float) -> int:
+        """How often the run evaluates or saves under `strategy`."""
+        if strategy == "steps":
+            return math.ceil(self.steps / (math.ceil(self.steps * every) if every < 1 else every))
+        return math.ceil(self.epochs) if strategy == "epoch" else 0
+
+
+def probe_rows(lengths: np.ndarray, size: RunSize, seed: int) -> np.ndarray:
+    """The indices of each round's rows [rounds, rows]: a typical round, the heaviest, and then typical ones."""
+    rng, order, width = np.random.default_rng(seed), np.argsort(lengths, kind="stable"), size.rows
+    rounds = max(min(math.ceil(size.steps / size.steps_per_round), len(order) // width), 1)
+    batches = rng.permutation(len(order))[: rounds * width].reshape(rounds, -1)
+    heaviest = batches[lengths[batches].sum(1).argmax()].copy()
+    if order[-1] not in heaviest:
+        heaviest[lengths[heaviest].argmax()] = order[-1]
+    # One row from each of as many strata as a round has rows.
+    typical = np.stack([rng.choice(stratum, 1 + _TIMED_ROUNDS) for stratum in np.array_split(order, width)], 1)
+    return np.stack([typical[0], heaviest, *typical[1:]])
+
+
+class _Stopwatch(TrainerCallback):
+    """Notes when each step ends, and stops once enough rounds are timed."""
+
+    def __init__(self, steps_per_round: int) -> None:
+        self.steps_per_round, self.ends = steps_per_round, list[float]()
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
+        self.ends = [time.perf_counter()]
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        if state.global_step % self.steps_per_round:
+            return
+        if args.device.type == "cuda":
+            torch.cuda.synchronize()
+        self.ends.append(time.perf_counter())
+        timed = np.diff(self.ends)[2:]
+        if args.world_size == 1 and len(timed) >= _ENOUGH_ROUNDS and timed.sum() > _ENOUGH_SECONDS:
+            control.should_training_stop = True
+
+
+def dry_run(stage: Stage) -> JsonDict:
+    """Make every check of a real run, and predict its `steps`, `seconds` and `peak_memory_gb`."""
+    use_all_cores()
+    check_output_dir(Path(stage.args.output_dir))
+    args, start = stage.args, time.perf_counter()
+    with starting_model(stage), TemporaryDirectory() as folder:
+        inputs = checked_inputs(stage)
+        limit_held_out(stage, inputs)
+        available = free_memory(args.device) + (0 if args.device.type == "cuda" else psutil.Process().memory_info().rss)
+        size, weights = _take_probe_rows(stage, inputs)
+        evaluations, saves = size.occasions(args.eval_strategy, args.eval_steps or 1), 1
+        saves += size.occasions(args.save_strategy, args.save_steps)
+        if isinstance(held_out := inputs.held_out, Dataset):
+            inputs.held_out = held_out.select(np.unique(np.linspace(0, len(held_out) - 1, _EVAL_ROWS).astype(int)))
+            evaluations *= len(held_out) / len(inputs.held_out)
+        stopwatch = _Stopwatch(math.ceil(size.steps_per_round))
+        _configure_probe(args, folder, stopwatch.steps_per_round * (2 + _TIMED_ROUNDS))
+        with _failing_before_the_machine_does(args.device), oom_advice(STARTUP_ADVICE):
+            trainer = build_trainer(stage, inputs, Progress("", bar=False))
+            trainer.add_callback(stopwatch)
+            logger.info("Dry run: measuring a few steps.")
+            trainer.train()
+            seconds = _training_seconds(stopwatch, size, weights, start)
+            with without_warnings():
+                seconds += _other_seconds(trainer, stage, inputs, size, weights, evaluations, saves)
+        budget = trainer.fast_path.budget if trainer.fast_path else None
+    peak = peak_memory(args.device)
+    logger.info("Dry run: nothing was trained or written.")
+    return {
+        "steps": size.steps,
+        "peak_memory_gb": round(peak / 1e9, 2),
+        "seconds": round(seconds, 1),
+        "available_memory_gb": round(available / 1e9, 2),
+        "advice": training_advice(args, trainer.length_option, budget) if peak > _TIGHT * available else [],
+    }
+
+
+def _take_probe_rows(stage: Stage, inputs: Inputs) -> tuple[RunSize, np.ndarray]:
+    """Replace `inputs.train`. Also returns each round's work, where that of the run's mean round is 1."""
+    _, summary = prepare(inputs.train, inputs.tokenizer, stage.method, inputs.settings)
+    lengths = np.minimum(summary.lengths[summary.indices], summary.max_length or math.inf)
+    size = RunSize.of(stage, lengths)
+    if not isinstance(inputs.train, Dataset):
+        logger.info("A stream's longest rows are not known, so its first ones are measured.")
+        return size, np.ones(2 + _TIMED_ROUNDS)
+    rounds = probe_rows(lengths, size, stage.args.seed)
+    # Where a step has several of GRPO's rounds, each takes its own rows.
+    repeated = rounds.repeat(math.ceil(1 / size.steps_per_round), 0)
+    inputs.train = inputs.train.select(summary.indices[repeated.ravel()])
+    if stage.method.generates:  # the completions take most of the time
+        return size, np.ones(len(rounds))
+    return size, lengths[rounds].mean(1) / lengths.mean()
+
+
+def _configure_probe(args: TrainingArguments, folder: str, steps: int) -> None:
+    args.output_dir, args.push_to_hub, args.report_to, args.resume_from_checkpoint = folder, False, [], None
+    args.max_steps, args.train_sampling_strategy, args.shuffle_dataset = steps, "sequential", False
+    args.eval_strategy = args.save_strategy = args.logging_strategy = "no"
+    args.load_best_model_at_end = args.eval_on_start = False
+
+
+def _training_seconds(stopwatch: _Stopwatch, size: RunSize, weights: np.ndarray, start: float) -> float:
+    """From `start` to the run's last step."""
+    first, _, *timed = np.diff(stopwatch.ends)
+    per_round = sum(timed) / weights[2 : 2 + len(timed)].sum()
+    warming = max(first - per_round * weights[0], 0)
+    return stopwatch.ends[0] - start + warming + per_round * size.fill * size.steps / stopwatch.steps_per_round
+
+
+def _other_seconds(
+    trainer: MorphTrainer,
+    stage: Stage,
+    inputs: Inputs,
+    size: RunSize,
+    weights: np.ndarray,
+    evaluations: float,
+    saves: int,
+) -> float:
+    """Saving, evaluating, and DPO's reference pass. `evaluations` counts passes over the probe's held-out rows."""
+    seconds = saves * _timed(trainer.save_model)
+    if evaluations and isinstance(inputs.held_out, Dataset):
+        add_evaluation(trainer, stage, inputs)
+        seconds += evaluations * _timed(trainer.evaluate)
+    if (task := table_task(stage)) and generates_in_training(stage) and (count := len(task.rows("test"))):
+        seconds += _timed(lambda: evaluate_job(trainer, stage, 2 * _EVAL_ROWS)) * max(count / (2 * _EVAL_ROWS), 1)
+    if getattr(stage.args, "precompute_ref_log_probs", False):
+        rows = trainer.train_dataset.select(range(min(stage.args.train_batch_size, len(trainer.train_dataset))))
+        batch = {name: value.to(stage.args.device) for name, value in trainer.data_collator(list(rows)).items()}
+        with inference(trainer.model):
+            per_row = _timed(lambda: trainer.compute_ref_log_probs(trainer.model, batch)) / len(rows) / weights[0]
+        rows_of_run = size.rows * size.fill * size.steps / size.epochs
+        seconds += per_row * (rows_of_run - len(trainer.train_dataset)) / stage.args.world_size
+    return seconds
+
+
+def _timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+@contextmanager
+def _failing_before_the_machine_does(device: torch.device) -> Iterator[None]:
+    """Linux kills a process that outgrows the memory. Under a limit, the allocation fails, and we can give advice."""
+    if device.type != "cpu" or sys.platform != "linux":
+        yield
+        return
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    limit = psutil.Process().memory_info().data + free_memory(device)
+    resource.setrlimit(resource.RLIMIT_DATA, (limit if before[0] < 0 else min(limit, before[0]), before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
