@@ -50,7 +50,7 @@ def main(argv: list[str]) -> int:
 def _run(args: argparse.Namespace) -> JsonDict:
     from morph_trl.pipeline.predict import Predictor, PredictRequest
 
-    given = vars(args) | {"reading": reading_options(args)}
+    given: JsonDict = vars(args) | {"reading": reading_options(args)}
     with unwinding_on_sigterm():
         return Predictor(PredictRequest(**{option.name: given[option.name] for option in fields(PredictRequest)})).run()
 

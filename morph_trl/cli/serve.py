@@ -40,7 +40,8 @@ def main(argv: list[str]) -> int:
 
     from morph_trl.serving.server import ServeOptions, open_service
 
-    with open_service(ServeOptions(**{"api_key": os.environ.get(KEY_VARIABLE)} | vars(args))) as service:
+    vars(args).setdefault("api_key", os.environ.get(KEY_VARIABLE))
+    with open_service(ServeOptions(**vars(args))) as service:
         logger.info(f"Serving {args.model} at {service.url}. Ctrl-C stops.")
         service.run()
     return 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import zip_longest
 
 import numpy as np
 from scipy.optimize import minimize
@@ -112,7 +113,7 @@ class Answerer:
         for feature in evaluation_features(feature_names(model=model)):
             prompts = feature.wrap_prompts(model, rows, prompts)
         pickers = []
-        for ids, label in zip(prompts, excluded or [None] * len(rows), strict=True):
+        for ids, label in zip_longest(prompts, excluded):
             for _ in range(decoding.samples):
                 constraint, most = self.constraint(decoding.max_new_tokens, context and context - len(ids), label)
                 pickers.append(Picker(Sampling(most, self.form.stops, decoding.temperature), constraint))

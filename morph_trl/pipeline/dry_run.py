@@ -126,8 +126,8 @@ def dry_run(stage: Stage) -> JsonDict:
         limit_held_out(stage, inputs)
         available = free_memory(args.device) + (0 if args.device.type == "cuda" else psutil.Process().memory_info().rss)
         size, weights = _take_probe_rows(stage, inputs)
-        evaluations, saves = size.occasions(args.eval_strategy, args.eval_steps or 1), 1
-        saves += size.occasions(args.save_strategy, args.save_steps)
+        evaluations: float = size.occasions(args.eval_strategy, args.eval_steps or 1)
+        saves = 1 + size.occasions(args.save_strategy, args.save_steps)
         if isinstance(held_out := inputs.held_out, Dataset):
             inputs.held_out = held_out.select(np.unique(np.linspace(0, len(held_out) - 1, _EVAL_ROWS).astype(int)))
             evaluations *= len(held_out) / len(inputs.held_out)

@@ -214,8 +214,8 @@ def evaluator_without_task(request: EvalRequest, trained: Tokenizer) -> Evaluato
         for feature in features:
             feature.check_rows(own, references.examples)
     decoding = request.decoding(references)
-    options = {"ablations": request.ablations, "metric": request.metric}
-    return Evaluator(references, partial(references.evaluate, decoding=decoding, **options))
+    run = partial(references.evaluate, decoding=decoding, ablations=request.ablations, metric=request.metric)
+    return Evaluator(references, run)
 
 
 def _with_baseline(request: EvalRequest, trained: Tokenizer, warns: bool) -> list[str]:

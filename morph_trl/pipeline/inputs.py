@@ -216,7 +216,8 @@ def _hold_out_and_sample(stage: Stage, inputs: Inputs) -> np.ndarray | None:
         inputs.held_out = stage.task.pairs("test") if stage.method.paired else stage.task.rows("test")
     elif args.eval_strategy != "no" and not data.eval_fraction:
         source, options = data.eval_data or data.dataset_name or "", _reading_options(stage, data.dataset_test_split)
-        reading = read_source(source, **options | ({"config": None} if is_local(source) else {}))
+        options["config"] = None if is_local(source) else options["config"]
+        reading = read_source(source, **options)
         inputs.held_out = checked_dataset(
             with_files_checked(reading, data.skip_broken) if shows_attachments(stage) else reading, data.encoding
         )

@@ -11,6 +11,7 @@ from morph_trl.data.job import NO_JOB, TABLE_TASKS, Job, job_of, set_job
 from morph_trl.data.templates import apply_template
 from morph_trl.stage.hooks import Inputs
 from morph_trl.stage.options import Stage
+from morph_trl.stage.recipes import read_columns
 from morph_trl.trainers.base import MorphTrainer
 from morph_trl.utils.logging import logger, printable, with_interval
 
@@ -31,8 +32,10 @@ def set_up_job(stage: Stage, inputs: Inputs, config: PreTrainedConfig, mined: bo
     before, task = job_of(inputs.tokenizer), stage.task
     if mined or task and not stage.rows_from_task:  # pairs or samples, which the starting model's job has made
         job = replace(before, calibration=None)
+    elif task:
+        job = NO_JOB if stage.data.pretrain else task.job() or NO_JOB
     else:
-        job = (task.job() or NO_JOB) if task and not stage.data.pretrain else Job(columns=stage.data.columns or {})
+        job = Job(columns=read_columns(stage.data.columns) or {})
     if (before.task or before.pattern) and (before.task, before.pattern) != (job.task, job.pattern):
         inputs.notes.append(f"the starting model's job is replaced: {before.task or 'the prompt'} {before.pattern!r}")
     set_job(inputs.tokenizer, job)

@@ -34,7 +34,7 @@ from morph_trl.tasks.table import TableTask
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger, without_warnings
 from morph_trl.utils.paths import source_list
-from morph_trl.utils.types import JsonDict, Model, Row
+from morph_trl.utils.types import JsonDict, Kwargs, Model, Row
 
 PREDICTION, CONFIDENCE = "prediction", "confidence"
 _BATCHES_IN_CHUNK = 4
@@ -145,7 +145,7 @@ class Predictor:
                 _check_replaceable(self.output)
             if log.rows < self.shape.rows:
                 request = self.request
-                precision = {"dtype": request.dtype, "load_in_4bit": request.load_in_4bit}
+                precision: Kwargs = {"dtype": request.dtype, "load_in_4bit": request.load_in_4bit}
                 model, _ = loading.load_model(request.model, **precision, trust_remote_code=request.trust_remote_code)
                 stack.enter_context(keeping_packed_weights(model, request.batch_size))
             if log.rows:

@@ -44,7 +44,7 @@ def in_schema_order(value: Json, schema: Json, root: JsonDict) -> Json:
     if not isinstance(value, dict):
         return value
     known = [option["properties"] for option in options if isinstance(option.get("properties"), dict)]
-    fields = max(known, key=lambda own: len(own.keys() & value.keys()), default={})
+    fields: JsonDict = max(known, key=lambda own: len(own.keys() & value.keys()), default={})
     keys = [*(key for key in fields if key in value), *(key for key in value if key not in fields)]
     return {key: in_schema_order(value[key], fields.get(key), root) for key in keys}
 

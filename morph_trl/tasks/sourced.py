@@ -107,7 +107,7 @@ class SourcedTask(Task):
             logger.warning(f"{self.name}: left out {len(rows) - len(pairs):,} rows that have no rejected answer.")
         return Dataset.from_list(pairs)
 
-    def read(self, source: str | list[str], **options: Any) -> Iterable[Row]:
+    def read(self, source: str | list[str], **options: Any) -> "Dataset":
         from morph_trl.data.read import read_dataset
 
         return read_dataset(source, **options)

@@ -19,7 +19,7 @@ Sources: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]  
 
 
 def source_list(sources: Sources | None) -> list[str]:
-    return [os.fspath(sources)] if isinstance(sources, str | os.PathLike) else list(map(os.fspath, sources or ()))
+    return [os.fspath(name) for name in ([sources] if isinstance(sources, str | os.PathLike) else sources or ())]
 
 
 def is_local(sources: Sources | None) -> bool:
