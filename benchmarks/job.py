@@ -2,8 +2,8 @@
 
     python -m benchmarks.job TASK TRAIN TEST [--per_label 10] [--seed 0] [--flip 0.05] [--work output/job-benchmark]
 
-`--per_label` trains on a seeded sample of each label's rows. `--flip` gives that share of them a wrong label, and counts
-how many of those `likely_mislabelled.csv` has. A finished model in `--work` is not trained again.
+`--per_label` trains on a seeded sample of each label's rows. `--flip` gives that share of them a wrong label, and
+counts how many of those `likely_mislabelled.csv` has. A finished model in `--work` is not trained again.
 """
 
 import argparse

@@ -19,7 +19,8 @@ from openai import OpenAI
 from benchmarks.commands import COMMAND
 from morph_trl.data.formats.files import read_records
 
-TOPICS = ["rivers", "bread", "trains", "bees", "chess", "volcanoes", "glass", "sleep", "maps", "tea", "bridges", "owls", "paper", "tides", "clocks", "salt"]
+TOPICS = ["rivers", "bread", "trains", "bees", "chess", "volcanoes", "glass", "sleep"]
+TOPICS += ["maps", "tea", "bridges", "owls", "paper", "tides", "clocks", "salt"]
 FORMS = ("Explain {} to a child.", "Write a short story about {}.")
 
 

@@ -38,6 +38,11 @@ def main(argv: list[str]) -> None:
     if args.recipe is None:
         parser.error("RECIPE is required")
     overrides = _overrides(rest)
+    if "dry_run" in overrides:
+        raise MorphError(
+            "--dry_run measures one stage, since a later one needs the model of an earlier. Use it with `sft`, `dpo` "
+            "or `grpo` and the stage's --config. A pipeline checks all of its stages before the first runs."
+        )
     if sources := {name: getattr(args, name) for name in _SOURCES if getattr(args, name) is not None}:
         overrides["task_options"] = read_mapping("task_options", overrides.get("task_options")) | sources
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 
 from morph_trl.data.names import fold
 from morph_trl.data.problems import BrokenRow, quote
+from morph_trl.utils.errors import MorphError
 from morph_trl.utils.types import Json
 
 _NAME = r"""[^{}"\n]*[^{}"\s][^{}"\n]*"""
@@ -25,9 +26,15 @@ def source_names(columns: Iterable[str]) -> list[str]:
     return [name for value in columns for name in pattern_fields(value) or [value]]
 
 
-def with_field(pattern: str, name: str) -> str:
-    """`pattern` with all of its fields reading the column `name`."""
-    return _FIELD.sub(lambda found: found[0] if found[1] else f"{{{name}}}", pattern)
+def adapted_pattern(trained: str, given: str | None) -> str:
+    """A model's pattern for other data. `given` is a pattern to use in its place, or the column for its one field."""
+    if not given or pattern_fields(given):
+        return given or trained
+    if len(pattern_fields(trained)) > 1:
+        raise MorphError(f"The model's prompt has several fields, {trained!r}. Name their columns in --prompt_pattern.")
+    if pattern_fields(f"{{{given}}}") != [given]:
+        raise MorphError(f"The column {quote(given)} has a brace or a quote in its name. Rename it.")
+    return _FIELD.sub(lambda found: found[0] if found[1] else f"{{{given}}}", trained)
 
 
 def cell_text(value: Json) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import zip_longest
+from math import inf
 
 import numpy as np
 from scipy.optimize import minimize
@@ -28,18 +29,21 @@ from morph_trl.utils.logging import logger
 from morph_trl.utils.types import Row, Tokenizer
 
 _GAP = " ... "
+_TOKEN_CHARACTERS = 16
 # A prior on the calibration, which decides where few rows are held out: fine-tuned models are overconfident.
 _PRIOR_MEAN, _PRIOR_SD = np.array([0.6, 0.0]), np.array([0.5, 1.5])
 
 
 def fit_texts(tokenizer: Tokenizer, texts: Sequence[str], limit: int | None) -> list[str]:
     """`texts` as the model gets them: special tokens are text, and one of over `limit` tokens loses its middle."""
-    fitted, cut = list(map(special_token_escaper(tokenizer), texts)), 0
+    reach = _TOKEN_CHARACTERS * limit if limit else inf  # so that a huge text is not tokenized whole
+    ends = (text if len(text) <= 2 * reach else text[: int(reach)] + text[-int(reach) :] for text in texts)
+    fitted, cut = list(map(special_token_escaper(tokenizer), ends)), 0
     long = [index for index, text in enumerate(fitted) if limit and len(text.encode()) > limit]
     for index, ids in zip(long, encode(tokenizer, [fitted[index] for index in long]), strict=True):
         if limit and len(ids) > limit:
-            ends = (tokenizer.decode(part).strip("\ufffd ") for part in (ids[: limit // 2], ids[-(limit // 2) :]))
-            fitted[index], cut = _GAP.join(ends), cut + 1
+            halves = (tokenizer.decode(part).strip("\ufffd ") for part in (ids[: limit // 2], ids[-(limit // 2) :]))
+            fitted[index], cut = _GAP.join(halves), cut + 1
     if cut:
         logger.warning(
             f"{cut:,} of {len(texts):,} texts have over {limit} tokens, and lose their middle. The task option "

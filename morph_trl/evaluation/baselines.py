@@ -18,7 +18,7 @@ def with_baselines(task: Task, evaluation: Evaluation) -> Evaluation:
     ids, headline = sorted(firsts), next(iter(evaluation.metrics), "")
     rows = [{key: cell for key, cell in grader_columns(firsts[i]).items() if key not in _MODELS_OWN} for i in ids]
     found = {}
-    for name, completions in (task.baselines(rows) if rows else {}).items():
+    for name, completions in (task.baseline_answers(rows) if rows else {}).items():
         with without_warnings():  # they would repeat those of the model's own rows
             graded = zip(ids, rows, grade(task, rows, completions, [True] * len(rows)), strict=True)
             own = summarise(task, [source_columns(row) | {"prompt_id": i} | more for i, row, more in graded], {})

@@ -98,14 +98,14 @@ def summarise(task: Task, rows: list[Row], settings: JsonDict, columns: list[Row
 
     `columns` are as in `grade`, if the rows do not hold them.
     """
-    settings = {"task": task.name, **({"metric": task.headline} if task.headline else {}), **settings}
+    settings = {"task": task.name, **({"metric": task.headline_metric} if task.headline_metric else {}), **settings}
     if isinstance(task, Translation):
         settings |= {"target_language": task.target, "signatures": add_counts(rows, task.target)}
     warn_of_missing_answers(rows)
     texts = _graded_texts(task, [row["completion"] for row in rows])
     kwargs = _by_column(columns or list(map(grader_columns, rows))) | {"finished": [row["finished"] for row in rows]}
     whole = bootstrap_rows(partial(_set_metrics, task, texts, kwargs), [row["prompt_id"] for row in rows])
-    evaluation = Evaluation(rows, settings, set_metrics=whole, tables=task.tables(texts, **kwargs))
+    evaluation = Evaluation(rows, settings, set_metrics=whole, tables=task.result_tables(texts, **kwargs))
     if evaluation.unjudged:
         logger.warning(
             f"{evaluation.unjudged:,} of {evaluation.n:,} rows could not be judged and are left out of the metrics. "
@@ -118,7 +118,7 @@ def _set_metrics(task: Task, texts: list[str], columns: JsonDict, rows: list[int
     def taken(values: list[T]) -> list[T]:
         return list(map(values.__getitem__, rows))
 
-    return task.set_metrics(taken(texts), **{name: taken(values) for name, values in columns.items()})
+    return task.whole_set_metrics(taken(texts), **{name: taken(values) for name, values in columns.items()})
 
 
 def warn_of_missing_answers(rows: list[Row]) -> None:

@@ -16,7 +16,7 @@ from morph_trl.data.tags import LANGUAGE
 from morph_trl.data.templates import template_name
 from morph_trl.rewards.completions import Completion
 from morph_trl.tasks.base import Task, turn
-from morph_trl.tasks.columns import survey
+from morph_trl.tasks.columns import check_header, survey
 from morph_trl.tasks.table import choose_pattern, clean, flat
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
@@ -79,6 +79,14 @@ class RecordPrompts:
         trained = {key: name for key, name in job.columns.items() if {*map(fold, source_names([name]))} <= names}
         self.columns = {key: name for key, name in (trained | columns).items() if canonical(key) not in _ANSWERS}
         given = columns.get("prompt") or columns.get("text")
+        if job.task and (
+            other := next(
+                (key for key in columns if key not in ("prompt", "text", "label", "target", "completion")), None
+            )
+        ):
+            raise MorphError(f"The {job.task} task has no column {other!r}. Name the text: --columns '{{text: NAME}}'.")
+        if not given:
+            check_header(found, source)
         has_shape = any(canonical(name) in BODY for name in (*self.columns, *(column.name for column in found)))
         self.pattern = None
         if job.pattern or given and pattern_fields(given) or not has_shape:

@@ -20,11 +20,12 @@ from datasets import Dataset
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from morph_trl.data.prepare import prepare
+from morph_trl.evaluation.baselines import with_baselines
 from morph_trl.models.common import inference
 from morph_trl.models.hardware import free_memory, oom_advice, peak_memory, use_all_cores
 from morph_trl.models.memory_advice import STARTUP_ADVICE, training_advice
 from morph_trl.pipeline.inputs import limit_held_out
-from morph_trl.pipeline.job import evaluate_job, table_task
+from morph_trl.pipeline.job import TEST_ROWS, evaluate_job, table_task
 from morph_trl.pipeline.policy import starting_model
 from morph_trl.pipeline.progress import Progress
 from morph_trl.pipeline.run_directory import check_output_dir
@@ -200,7 +201,10 @@ def _other_seconds(
         add_evaluation(trainer, stage, inputs)
         seconds += evaluations * _timed(trainer.evaluate)
     if (task := table_task(stage)) and generates_in_training(stage) and (count := len(task.rows("test"))):
-        seconds += _timed(lambda: evaluate_job(trainer, stage, 2 * _EVAL_ROWS)) * max(count / (2 * _EVAL_ROWS), 1)
+        start, result = time.perf_counter(), evaluate_job(trainer, stage, 2 * _EVAL_ROWS)
+        if result:
+            seconds += (time.perf_counter() - start) * min(count, TEST_ROWS) / result.n
+            seconds += _timed(lambda: with_baselines(task, result))
     if getattr(stage.args, "precompute_ref_log_probs", False):
         rows = trainer.train_dataset.select(range(min(stage.args.train_batch_size, len(trainer.train_dataset))))
         batch = {name: value.to(stage.args.device) for name, value in trainer.data_collator(list(rows)).items()}

@@ -1,6 +1,7 @@
 """A pipeline's `eval` and `mine` stages: the check of their options, and an evaluation on a task or on `data`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from inspect import signature
 from pathlib import Path
 from pkgutil import resolve_name
@@ -8,6 +9,7 @@ from types import UnionType
 
 from morph_trl.data.job import job_of
 from morph_trl.data.templates import is_named
+from morph_trl.evaluation.baselines import with_baselines
 from morph_trl.evaluation.completions import Decoding, with_default_system, with_template
 from morph_trl.evaluation.hooks import FeatureOptions, check_rows, evaluation_features, feature_names
 from morph_trl.evaluation.mining import Miner
@@ -16,6 +18,8 @@ from morph_trl.evaluation.results import Evaluation
 from morph_trl.evaluation.running import evaluate
 from morph_trl.evaluation.selection import limit_rows
 from morph_trl.feature import FUNCTIONS
+from morph_trl.models.saved import saved_record
+from morph_trl.pipeline.eval_task import warn_of_seen_rows, with_training
 from morph_trl.pipeline.evaluate import EvalRequest, evaluator_without_task, read_rows
 from morph_trl.pipeline.spec import EVAL_READING, Step, flatten
 from morph_trl.rewards.registry import get_reward
@@ -34,10 +38,19 @@ _OPTION_TYPES: dict[str, type | UnionType] = {
 
 
 def evaluate_step(step: Step, source: str, model: Model, tokenizer: Tokenizer) -> Evaluation:
+    job = job_of(tokenizer)
+    if not step.has_task and job.task and not step.settings.get("reward_funcs"):  # the model's own task grades
+        step = replace(
+            step, settings=step.settings | {"task": job.task, "task_options": {"test_data": step.settings["data"]}}
+        )
     if step.has_task:
-        task = step.task(job_of(tokenizer))
+        task = with_training(step.task(job), job, saved_record(source))
         rows, prompted = step.round and step.round.validation_rows(task), _prompted(step, tokenizer, task.template)
-        return evaluate(model, prompted, task, rows, **step.options())
+        evaluation = evaluate(model, prompted, task, rows, **step.options())
+        if step.round:
+            return evaluation
+        warn_of_seen_rows(task, evaluation.rows)
+        return with_baselines(task, evaluation)
     request = _request(step, [source])
     for feature in request.features():
         feature.check([source])
@@ -45,7 +58,7 @@ def evaluate_step(step: Step, source: str, model: Model, tokenizer: Tokenizer) -
     prompted = _prompted(step, tokenizer, request.template)
     stays_raw = not tokenizer.chat_template and not is_named(request.template)  # as in training on plain prompts
     evaluator = evaluator_without_task(request, tokenizer if stays_raw else prompted)
-    return evaluator.run(model, prompted)
+    return with_baselines(evaluator.task, evaluator.run(model, prompted))
 
 
 def _prompted(step: Step, tokenizer: Tokenizer, template: str | None) -> Tokenizer:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from morph_trl.data.job import NO_JOB, TABLE_TASKS, job_of
+from morph_trl.data.job import NO_JOB, TABLE_TASKS, Job, job_of
 from morph_trl.models.saved import saved_record
 from morph_trl.tasks import Task, get_task
 from morph_trl.tasks.registry import task_of_job, task_of_run
@@ -35,9 +35,9 @@ def choose_task(request: EvalRequest, trained: Tokenizer) -> Task | None:
     if request.data:
         _refuse({"task_options": options, "verifier": request.verifier}, "without --task")
         return None
-    if request.ignore_job or (task := task_of_run(record, **options)) is None:
+    if request.ignore_job or (task := task_of_run(record)) is None:
         raise MorphError("Say what to evaluate on: --task NAME, --data FILE, or both.")
-    _refuse(flags, "without --data")
+    _refuse(flags | {"task_options": options}, "without --data")
     logger.info(f"Evaluating on the test rows of {task.name}, the task that the model was trained on.")
     return task
 
@@ -50,14 +50,30 @@ def _refuse(flags: JsonDict, when: str) -> None:
 def _table_task(name: str, options: JsonDict, trained: Tokenizer, record: JsonDict, remembered: bool) -> Task:
     if not remembered:
         return get_task(name, **options)
-    training = task_of_run(record)
-    if options.keys().isdisjoint({"data", "test_data"}):
-        if training is None or not (training.data or training.test_data):  # type: ignore[attr-defined]
-            raise MorphError("Say what to evaluate on, with --data FILE.")
-        logger.info("Evaluating on the rows that were held out of training. --data names others.")
-        return task_of_job(job_of(trained), **record["task_options"] | job_of(trained).options | options)
-    task = task_of_job(job_of(trained), **options)
-    task.training = training if isinstance(training, TableTask) and training.data and not task.data else None
+    if not options.keys().isdisjoint({"data", "test_data"}):
+        return with_training(task_of_job(job_of(trained), **options), job_of(trained), record)
+    _refuse({"task_options": options}, "without --data")  # they could move the split
+    if (training := _training_task(job_of(trained), record)) is None:
+        raise MorphError("Say what to evaluate on, with --data FILE.")
+    logger.info("Evaluating on the rows that were held out of training. --data names others.")
+    return training
+
+
+def _training_task(job: Job, record: JsonDict) -> TableTask | None:
+    if not job.task or record.get("settings", {}).get("task") != job.task:
+        return None
+    task = task_of_run(record, **job.options, trained_columns=job.columns)
+    if not (isinstance(task, TableTask) and task.data):
+        return None
+    if most := record["settings"].get("max_rows"):
+        task.drawn = most, record["resolved_settings"]["seed"]
+    return task
+
+
+def with_training(task: Task, job: Job, record: JsonDict) -> Task:
+    """Tell a classification or extraction task which rows the model of `job` and `record` was trained on."""
+    if isinstance(task, TableTask) and task.name == job.task:
+        task.training = _training_task(job, record)
     return task
 
 

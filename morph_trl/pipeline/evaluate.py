@@ -15,6 +15,7 @@ from morph_trl.data.attachment_checks import with_files_checked
 from morph_trl.data.attachments import ATTACHMENTS
 from morph_trl.data.holdout import Holdout
 from morph_trl.data.job import NO_JOB, job_of
+from morph_trl.data.patterns import adapted_pattern
 from morph_trl.data.read import checked_dataset, read_source
 from morph_trl.evaluation.baselines import with_baselines
 from morph_trl.evaluation.completions import Decoding, with_template, with_trained_defaults
@@ -172,12 +173,14 @@ def read_rows(request: EvalRequest, opened: Sequence[str | None] = ()) -> Datase
     settings = saved_record(request.models[-1]).get("settings", {}) if request.models else {}
     job = job_of(request.tokenizer(request.models[-1])) if request.models else NO_JOB
     trained, given = {} if request.ignore_job else job.columns or columns_in(settings), reading["columns"] or {}
-    if trained and job.pattern and not {"prompt", "text"} & given.keys():
+    if trained and job.pattern:
         # Without its pattern the model would be asked otherwise than in training, so a missing column is an error.
-        logger.info(f"The prompt is {job.pattern!r}, as in training.")
+        own = {"prompt": adapted_pattern(job.pattern, given.get("prompt") or given.get("text"))}
+        own |= {key: name for key, name in given.items() if key not in ("prompt", "text")}
+        logger.info(f"The prompt is {own['prompt']!r}.")
         with suppress(MorphError):
-            return read(columns=trained | given)
-        return read(columns={"prompt": job.pattern} | given)
+            return read(columns=trained | own)
+        return read(columns=own)
     if trained and not given:
         with suppress(MorphError):
             dataset = read(columns=trained)

@@ -22,7 +22,7 @@ from morph_trl.data.unused import find_unused, reward_columns
 from morph_trl.feature import Components, Rows, RunSetup
 from morph_trl.models.loading import load_tokenizer
 from morph_trl.models.saved import base_of, saved_components, saved_template
-from morph_trl.pipeline.job import set_up_job
+from morph_trl.pipeline.job import inherit_job, set_up_job
 from morph_trl.pipeline.rewards import configure_rewards, load_rewards
 from morph_trl.pipeline.validation import check_options
 from morph_trl.stage.hooks import Inputs, feature_names, stage_features
@@ -52,6 +52,7 @@ def gather_inputs(
     """
     check_options(stage)
     _choose_template(stage, tokenizer)
+    inherit_job(stage, tokenizer)
     with PartialState().local_main_process_first():  # the other ranks then find the caches filled
         rows, locate, notes = read_training_rows(stage, mined)
         if locate is None and shows_attachments(stage):

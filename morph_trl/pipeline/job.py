@@ -4,10 +4,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from datasets import Dataset
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from morph_trl.data.chat import special_token_escaper
 from morph_trl.data.job import NO_JOB, TABLE_TASKS, Job, job_of, set_job
+from morph_trl.data.masks import encode
 from morph_trl.data.templates import apply_template
 from morph_trl.stage.hooks import Inputs
 from morph_trl.stage.options import Stage
@@ -19,7 +20,8 @@ if TYPE_CHECKING:
     from morph_trl.evaluation.results import Evaluation
     from morph_trl.tasks.table import TableTask
 
-_TEST_ROWS = 2000  # the most that the closing evaluation takes
+TEST_ROWS = 2000  # the most that the closing evaluation takes
+_LONGEST_ANSWERS, _SPARE_TOKENS = 100, 16
 
 
 def table_task(stage: Stage) -> "TableTask | None":
@@ -27,39 +29,50 @@ def table_task(stage: Stage) -> "TableTask | None":
     return stage.task if stage.data.task in TABLE_TASKS and not stage.data.pretrain else None  # type: ignore[return-value]
 
 
+def inherit_job(stage: Stage, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Before its rows are read, give the task the pattern and the labels or schema of a model that it continues."""
+    if (task := table_task(stage)) and (job := job_of(tokenizer)).task == task.name:
+        task.trained_columns, task.inherited = job.columns, job.options
+    if task and stage.data.max_rows:
+        task.drawn = stage.data.max_rows, stage.args.seed
+
+
 def set_up_job(stage: Stage, inputs: Inputs, config: PreTrainedConfig, mined: bool) -> None:
     """Put the stage's job on the tokenizer, in place of the starting model's, and apply its task's defaults."""
     before, task = job_of(inputs.tokenizer), stage.task
+    if task and stage.rows_from_task and not mined:
+        if stage.method.supervised and isinstance(inputs.train, Dataset):
+            stage.apply_defaults(task.sft_defaults(len(inputs.train), config.get_text_config()))
+            shown = ", ".join(f"{name} {value:g}" for name, value in stage.defaults.items())
+            inputs.notes += [f"the task's defaults: {shown}"] if shown else []
+        if table := table_task(stage):
+            _fit_rows(stage, table, inputs)
     if mined or task and not stage.rows_from_task:  # pairs or samples, which the starting model's job has made
         job = replace(before, calibration=None)
     elif task:
-        job = NO_JOB if stage.data.pretrain else task.job() or NO_JOB
+        job = NO_JOB if stage.data.pretrain else task.remembered_job() or NO_JOB
     else:
         job = Job(columns=read_columns(stage.data.columns) or {})
     if (before.task or before.pattern) and (before.task, before.pattern) != (job.task, job.pattern):
         inputs.notes.append(f"the starting model's job is replaced: {before.task or 'the prompt'} {before.pattern!r}")
     set_job(inputs.tokenizer, job)
-    if mined or not task or not stage.rows_from_task:
-        return
-    if table := table_task(stage):
-        _fit_rows(stage, table, inputs)
-    if stage.method.supervised and isinstance(inputs.train, Dataset):
-        defaults = task.training_defaults(len(inputs.train), config.get_text_config())
-        stage.apply_defaults(defaults)
-        if shown := ", ".join(f"{name} {value:g}" for name, value in stage.defaults.items()):
-            inputs.notes.append(f"the task's defaults: {shown}")
 
 
 def _fit_rows(stage: Stage, task: "TableTask", inputs: Inputs) -> None:
     """Give the rows the texts that the model will get at inference. A schema that cannot be enforced fails here."""
-    from morph_trl.evaluation.answers import Answerer, fit_texts
+    from morph_trl.evaluation.answers import answerer_for, fit_texts
 
     tokenizer = inputs.tokenizer
     if not tokenizer.chat_template:  # its tokens are special, too
         apply_template(tokenizer, stage.args.template, conversational=True)
         inputs.notes.append("the model has no chat template, so one is set and saved with it")
-    Answerer(tokenizer, task)
-    escape = special_token_escaper(tokenizer)
+    answerer, escape = answerer_for(tokenizer, task), special_token_escaper(tokenizer)
+    if (length := getattr(stage.args, "max_length", None)) and "max_input_tokens" not in stage.task_options:
+        # Truncating a row at `max_length` would cut off its answer, so the text gives way.
+        answers = encode(tokenizer, sorted({*inputs.train["reference"]}, key=len)[-_LONGEST_ANSWERS:])
+        around = len(answerer.prompt({"prompt": [{"role": "user", "content": stage.data.system_prompt or "."}]}))
+        room = max(length - around - max(map(len, answers)) - _SPARE_TOKENS, length // 4, 2)
+        task.max_input_tokens = min(task.max_input_tokens or room, room)
 
     def fitted(rows: Dataset) -> Dataset:
         columns = rows.to_dict()
@@ -71,7 +84,7 @@ def _fit_rows(stage: Stage, task: "TableTask", inputs: Inputs) -> None:
     inputs.map(fitted)
 
 
-def evaluate_job(trainer: MorphTrainer, stage: Stage, sample: int = _TEST_ROWS) -> "Evaluation | None":
+def evaluate_job(trainer: MorphTrainer, stage: Stage, sample: int = TEST_ROWS) -> "Evaluation | None":
     """Evaluate a classifier or an extractor on its held-out rows, and calibrate a classifier's confidence on them."""
     from morph_trl.evaluation.answers import calibrated, fit_calibration
     from morph_trl.evaluation.grading import summarise

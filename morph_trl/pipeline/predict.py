@@ -12,7 +12,8 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from morph_trl.data.formats.files import Record, encoding_of, file_records
+from morph_trl.data.formats.arrow import ParquetRows
+from morph_trl.data.formats.files import Record, encoding_of, file_records, format_of
 from morph_trl.data.formats.writers import TableShape, check_format, open_writer
 from morph_trl.data.job import NO_JOB, job_of
 from morph_trl.data.masks import encode
@@ -29,6 +30,7 @@ from morph_trl.models.saved import fingerprint, saved_components, saved_template
 from morph_trl.pipeline.predictions import PredictionLog
 from morph_trl.rewards.completions import strip_reasoning
 from morph_trl.tasks.base import Task
+from morph_trl.tasks.columns import TEXT_NAMES
 from morph_trl.tasks.registry import task_of_job
 from morph_trl.tasks.table import TableTask
 from morph_trl.utils.errors import MorphError
@@ -88,6 +90,7 @@ class Predictor:
         columns = reading.get("columns") or {}
         expected = job.columns | columns
         self.source = DataSource(request.data, reading.get("config"), request.split, expected, reading.get("encoding"))
+        self.source.expected += TEXT_NAMES
         with without_warnings():  # `_scan` logs them
             first = list(islice(self._records(), _SURVEYED))
         if not first:
@@ -117,6 +120,13 @@ class Predictor:
             raise MorphError(f"No row has a prompt. {problems[0]}.")
         if problems:
             logger.warning(f"{len(problems):,} rows have no prompt, and get no prediction. {'; '.join(problems[:3])}.")
+        formats = {format_of(Path(file)) for file in self.source.files}
+        shape.all_text = formats <= {".csv", ".tsv", ".xlsx"}
+        self.originals = None
+        if formats == {".parquet"} == {self.output.suffix.lower()}:
+            self.originals = ParquetRows.of(self.source.files)
+        if self.originals:
+            shape.types = {name: set() for name in self.originals.types}
         self.renamed: dict[str, str] = {}
         for name in (name for name in self.added if name in shape.types):
             new = f"source_{name}"
@@ -125,6 +135,8 @@ class Predictor:
             self.renamed[name] = new
             logger.info(f"The data's own `{name}` column is kept as `{new}`.")
         shape.types = {self.renamed.get(name, name): kinds for name, kinds in shape.types.items()}
+        if self.originals:
+            shape.arrow_types = {self.renamed.get(name, name): kind for name, kind in self.originals.types.items()}
         labels = getattr(self.task, "labels", None) if not getattr(self.task, "multi_label", True) else None
         shape.types[PREDICTION] = {*map(type, labels or [""])}
         shape.types |= {CONFIDENCE: {float}} if self.classifies else {}
@@ -150,6 +162,7 @@ class Predictor:
                 stack.enter_context(keeping_packed_weights(model, request.batch_size))
             if log.rows:
                 logger.info(f"Continuing after {log.rows:,} of {self.shape.rows:,} rows.")
+            log.begin()
             bar = tqdm(total=self.shape.rows, initial=log.rows, desc="Predicting", unit="row")
             with bar, open_writer(self.output, self.shape) as write:
                 records, chunks = self._records(), log.chunks()
@@ -169,7 +182,8 @@ class Predictor:
         return {"output": self.request.output, "rows": self.shape.rows, "task": self.prompts.job.task, "notes": counts}
 
     def _output_row(self, record: Record, answer: Row) -> Row:
-        own = {self.renamed.get(name, name): cell for name, cell in record.data.items()}
+        cells = self.originals.row(record.file, record.line) if self.originals else record.data
+        own = {self.renamed.get(name, name): cell for name, cell in cells.items()}
         return own | {name: answer.get(name) for name in self.added}
 
     def _answer(self, model: Model, chunk: list[Record], decoding: Decoding) -> list[Row]:

@@ -62,11 +62,12 @@ class PredictionLog:
         """Count the finished chunks, and drop one that an interruption has cut off."""
         with self.path.open("r+b") as file:
             try:
-                self._check(json.loads(file.readline()))
+                header = json.loads(file.readline())
                 end = file.tell()
                 for line in (line for line in file if line.endswith(b"\n")):
                     self.rows, self._chunks = self.rows + len(json.loads(line)["rows"]), self._chunks + 1
                     end += len(line)
+                self._check(header)
             except MorphError:
                 raise
             except (ValueError, KeyError, TypeError):
@@ -78,7 +79,7 @@ class PredictionLog:
         if (header["format"], header["version"]) != (FORMAT, VERSION):
             raise MorphError(f"{self.path} is not a version {VERSION} record of predictions. Choose another --output.")
         saved, wanted = header["settings"], self.header["settings"]
-        if changed := [name for name in saved | wanted if saved.get(name) != wanted.get(name)]:
+        if self.rows and (changed := [name for name in saved | wanted if saved.get(name) != wanted.get(name)]):
             raise MorphError(
                 f"{self.output} was begun with another {' and '.join(changed)}. Restore that to continue, or delete "
                 f"{self.path} to start again."
@@ -90,9 +91,12 @@ class PredictionLog:
             with self.path.open("rb") as file:
                 yield from (json.loads(line)["rows"] for line in islice(file, 1, 1 + self._chunks))
 
-    def add(self, rows: list[Row]) -> None:
-        if not self.path.exists():
+    def begin(self) -> None:
+        """Call before the output is opened."""
+        if not self.rows:
             write_file(self.path, json_lines([self.header]))
+
+    def add(self, rows: list[Row]) -> None:
         with self.path.open("ab") as file:
             file.write(json_lines([{"rows": rows}]))
             file.flush()

@@ -86,6 +86,8 @@ class Step:
         options = self.settings.get("task_options", {}) | table_options(name, self.settings)
         if name in TABLE_TASKS and (data := self.settings.get("dataset_name")):
             options = {"data": data} | options
+        if held_out := self.settings.get("eval_data"):  # which training took for the task's test split
+            options = {"test_data": held_out} | options
         task = task_of_job(job, **options) if job.task == name else get_task(name, **options)
         # A base model has no chat template, and must be evaluated in the one that it will be trained in.
         task.template = self.settings.get("template") or task.template
@@ -97,7 +99,7 @@ class Step:
         options = {key: value for key, value in self.settings.items() if key not in _TASK}
         if self.feature_kind:  # its own `data` replaces the task
             return options | {"task": None if options.get("data") else self.task()}
-        others = (*LOADING, *_EVAL_OWN, *EVAL_READING, "system_prompt", "dataset_name")
+        others = (*LOADING, *_EVAL_OWN, *EVAL_READING, "system_prompt", "dataset_name", "eval_data")
         return {key: value for key, value in options.items() if key not in others}
 
     def stage(self, model: str | None, folder: Path, resume: str | None = None) -> Stage:
@@ -224,6 +226,7 @@ def _read_step(
     sources = {key: own.pop(key) for key in _EVAL_OWN if key in own} if kind == "eval" else {}
     has_task = (included | shared | own | overrides).get("task")
     keys |= set(EVAL_READING if sources and not has_task else ())
+    keys |= {"eval_data"} if kind in _GENERATING and has_task else set()
     keys |= {*EVAL_READING, "dataset_name"} if kind in _GENERATING and has_task in TABLE_TASKS else set()
     for key in (*included, *own):
         if key in _CHAINED:

@@ -42,10 +42,12 @@ from morph_trl.pipeline.validation import generates_in_training
 from morph_trl.stage.hooks import Inputs, ModelInfo
 from morph_trl.stage.options import Stage
 from morph_trl.trainers.base import MorphTrainer
+from morph_trl.utils.digests import digest_files
+from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
-from morph_trl.utils.paths import is_local, source_list
+from morph_trl.utils.paths import task_sources
 from morph_trl.utils.ranks import is_sharded, run_on_main_process
-from morph_trl.utils.types import JsonDict
+from morph_trl.utils.types import Json, JsonDict
 
 if TYPE_CHECKING:
     from morph_trl.evaluation import EvaluationCallback
@@ -116,9 +118,12 @@ def train(stage: Stage, mined: str | None = None, directory: RunDirectory | None
         if evaluation and (keeps_best or args.resume_from_checkpoint and evaluation.last is None):
             trainer.evaluate()  # so that the report shows the model that is saved
         last = evaluation.last if evaluation else None
-        if table_task(stage) and generates_in_training(stage):
-            last = conclude_job(trainer, stage) or last
-        suspects = history.suspects(stage.task, inputs) if history else []  # type: ignore[arg-type]
+        suspects = []
+        try:
+            last = table_task(stage) and generates_in_training(stage) and conclude_job(trainer, stage) or last
+            suspects = history.suspects(stage.task, inputs) if history else []  # type: ignore[arg-type]
+        except MorphError as error:  # the model must still be saved
+            trainer.warnings.append(f"The closing evaluation failed, so no confidence may be calibrated: {error}")
         for feature in inputs.features:
             feature.report(last.metrics if last else {})
 
@@ -212,7 +217,8 @@ def add_evaluation(trainer: MorphTrainer, stage: Stage, inputs: Inputs) -> "Eval
 
 
 def _label_history(trainer: MorphTrainer, stage: Stage, mined: str | None) -> "LabelHistory | None":
-    if stage.data.task != "classification" or not stage.method.supervised or mined or is_sharded(trainer):
+    classifies = table_task(stage) and stage.data.task == "classification"
+    if not classifies or not stage.method.supervised or mined or is_sharded(trainer):
         return None
     from morph_trl.pipeline.mislabelled import LabelHistory
 
@@ -249,6 +255,7 @@ def _provenance(trainer: MorphTrainer, stage: Stage, inputs: Inputs) -> JsonDict
         "announced_skills": sorted(skills),
         "holdout": inputs.holdout and asdict(inputs.holdout),
         "task_options": as_json(_with_absolute_data(stage.task_options)) if stage.data.task else None,
+        "task_data": digest_files(task_sources(stage.task_options)) if stage.data.task else None,
         "settings": shown_settings(stage.given),
         "resolved_settings": resolved_settings(stage),
     }
@@ -256,9 +263,12 @@ def _provenance(trainer: MorphTrainer, stage: Stage, inputs: Inputs) -> JsonDict
 
 def _with_absolute_data(options: JsonDict) -> JsonDict:
     """A task's options, from which `eval` can read its data again in any working directory."""
-    local = {key: source_list(options[key]) for key in ("data", "test_data") if is_local(options.get(key))}
-    absolute = {key: list(map(os.path.abspath, names)) for key, names in local.items()}
-    return options | {key: names if isinstance(options[key], list) else names[0] for key, names in absolute.items()}
+    absolute = {name: os.path.abspath(name) for name in task_sources(options) if os.path.exists(name)}
+
+    def resolved(value: Json) -> Json:
+        return list(map(resolved, value)) if isinstance(value, list) else absolute.get(str(value), value)
+
+    return options | {key: resolved(options[key]) for key in ("data", "test_data") if key in options}
 
 
 def _report(stage: Stage, directory: RunDirectory, record: StageRecord) -> None:

@@ -116,7 +116,11 @@ class Planner:
         answerer = chat.answerer if not offered else None
         if answerer and (not schema or request.response_format.type == "json_object" and chat.job.task == "extraction"):
             plan = self._plan(model, chat, request, answerer.prompt(row), 2**31, answerer.form.stops)
-            limits = wanted or answerer.task.max_new_tokens, plan.sampling.max_new_tokens
+            room = plan.sampling.max_new_tokens  # a label is always whole
+            limits = (
+                answerer.task.max_new_tokens,
+                min(wanted, room) if wanted and chat.job.task == "extraction" else room,
+            )
             plan.sampling = replace(plan.sampling, max_new_tokens=answerer.constraint(*limits)[1])
             plan.constraint, plan.read = lambda: answerer.constraint(*limits)[0], answerer.read
             return plan
@@ -137,9 +141,14 @@ class Planner:
         return plan
 
     def _row(self, model: Model, chat: Conversation, request: ChatRequest, tools: list[JsonDict]) -> Row:
-        """The request as a dataset row, with its attachments in its prompt."""
+        """The request as a dataset row, with its attachments in its prompt.
+
+        A classifier or an extractor gets the last user message alone, as in its training.
+        """
         attached: dict[str, list[str]] = {}
         turns = as_messages([_plain_message(message, attached) for message in request.messages], "user")
+        if chat.answerer and not (turns := [turn for turn in turns if turn["role"] == "user"][-1:]):
+            raise RequestError("The model needs a user message with its text.", param="messages")
         for turn in (turn for turn in turns if turn["role"] == "user"):
             turn["content"] = chat.job.message(turn["content"].strip() if chat.answerer else turn["content"])
             if chat.answerer:

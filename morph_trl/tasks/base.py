@@ -30,7 +30,7 @@ class Task(ABC):
 
     Attributes:
         name: Used in logs and reports. Defaults to the class name.
-        headline: The metric on which comparisons conclude. Defaults to the first of `metrics`.
+        headline_metric: The metric on which comparisons conclude. Defaults to the first of `metrics`.
         template: The chat template to train with, unless the recipe or an earlier stage chose one.
         max_new_tokens: The default completion length for evaluation and GRPO.
         vocab_size: The size of a tokenizer that is trained from scratch for the task.
@@ -38,7 +38,7 @@ class Task(ABC):
     """
 
     name: str = "task"
-    headline: str | None = None
+    headline_metric: str | None = None
     template: str = "auto"
     max_new_tokens: int = 256
     vocab_size: int = 4096
@@ -98,18 +98,18 @@ class Task(ABC):
         """Compute each metric per completion, from the arguments of `reward`. The first metric is the headline."""
         return {"reward": self.reward(completions, **columns)}
 
-    def set_metrics(self, completions: Sequence[Completion], **columns: Any) -> dict[str, float]:
+    def whole_set_metrics(self, completions: Sequence[Completion], **columns: Any) -> dict[str, float]:
         """Compute metrics of the whole set, such as F1, from the arguments of `reward`.
 
         It is called again on 1,000 resamples of the prompts, for the intervals. So it must be quick.
         """
         return {}
 
-    def tables(self, completions: Sequence[Completion], **columns: Any) -> Tables:
+    def result_tables(self, completions: Sequence[Completion], **columns: Any) -> Tables:
         """Break the results down, from the arguments of `reward`. Each table is a list of flat dicts."""
         return {}
 
-    def baselines(self, rows: Sequence[Row]) -> dict[str, list[str]]:
+    def baseline_answers(self, rows: Sequence[Row]) -> dict[str, list[str]]:
         """A completion for each of `rows` from each method that needs no model. They are graded like a model's.
 
         By default there is one, `constant`, which always gives the commonest gold answer, or else nothing.
@@ -119,11 +119,11 @@ class Task(ABC):
         keys = [str(row.get("answer", answer)) for row, answer in zip(rows, answers, strict=True)]
         return {"constant": [answers[keys.index(Counter(keys).most_common(1)[0][0])]] * len(rows)}
 
-    def job(self) -> "Job | None":
+    def remembered_job(self) -> "Job | None":
         """What a model that is trained on this task must remember, to be asked in the same way later."""
         return None
 
-    def training_defaults(self, rows: int, config: "PreTrainedConfig") -> JsonDict:
+    def sft_defaults(self, rows: int, config: "PreTrainedConfig") -> JsonDict:
         """Options of SFT on this many `rows`, for a model with `config`. They apply where the user gives none."""
         return {}
 

@@ -12,7 +12,7 @@ from morph_trl.rewards.completions import Completion, text_of
 from morph_trl.tasks import scores
 from morph_trl.tasks.base import Metrics, Tables, check_flag
 from morph_trl.tasks.columns import Column
-from morph_trl.tasks.labels import as_list, find_label_columns, find_separator, label_key, labels_in
+from morph_trl.tasks.labels import SEPARATORS, as_list, find_label_columns, find_separator, label_key, labels_in
 from morph_trl.tasks.sourced import SkipRecord
 from morph_trl.tasks.table import TableTask
 from morph_trl.tasks.tfidf import tfidf_predictions
@@ -59,13 +59,16 @@ class Classification(TableTask):
 
     # Reading
 
-    def find_targets(self, columns: list[Column], source: str) -> list[str]:
-        return find_label_columns(columns, source)
+    def find_targets(self, columns: list[Column], source: str, has_text: bool) -> list[str]:
+        return find_label_columns(columns, source, has_text)
 
     def learn(self, targets: list[Row], source: str) -> None:
         cells = [cell for target in targets for cell in target.values()]
-        if guesses := self.separator is None and self.multi_label is not False and self.labels is None:
-            self.separator = find_separator(cells)
+        if self.inherited.get("multi_label") and self.multi_label is None:
+            self.multi_label, self.separator = True, self.separator or self.inherited["separator"]
+        guesses = self.labels is None and self.multi_label is None
+        if self.separator is None and self.multi_label is not False:
+            self.separator = find_separator(cells, self.labels)
         if self.multi_label is None:
             lists = [items for cell in cells if (items := as_list(cell)) is not None]
             self.multi_label = bool(self.separator) or len(self.targets) > 1 or any(len(x) != 1 for x in lists)
@@ -74,7 +77,7 @@ class Classification(TableTask):
         between = f", with {self.separator!r} between them" if self.separator else ""
         several = f", any number of them a row{between}" if self.multi_label else ""
         logger.info(f"classification: {len(self.labels):,} labels{several}.")
-        compound = next((x for x in self.labels if isinstance(x, str) and {*x} & {*"|;,"}), None)
+        compound = next((x for x in self.labels if isinstance(x, str) and {*x} & {*SEPARATORS}), None)
         if compound and guesses and not self.multi_label:
             logger.info(f"classification: {quote(compound)} is one label. The task option `separator` would split it.")
 
@@ -93,7 +96,13 @@ class Classification(TableTask):
                 f"{where} has {len(spellings):,} different values in {len(targets):,} rows, so it holds no labels. "
                 "Name the column that does, as in --columns '{label: NAME}'."
             )
-        if len(spellings) < 2:
+        earlier = {label_key(label): label for label in self.inherited.get("labels", ())}
+        if absent := [label for key, label in earlier.items() if key not in spellings]:
+            logger.warning(
+                f"classification: {len(absent):,} of the starting model's labels have no row here, such as "
+                f"{quote(absent[0])}. It can still give them, but may unlearn them. `labels` sets the list anew."
+            )
+        if len(spellings | earlier) < 2:
             hint = " For JSON objects, use --task extraction." * any(isinstance(c, dict) for c in targets[0].values())
             raise MorphError(f"A classifier needs at least two labels, and {where} has {len(spellings)}.{hint}")
         if merged := [" = ".join(map(quote, found)) for found in spellings.values() if len(found) > 1]:
@@ -101,7 +110,8 @@ class Classification(TableTask):
         if rare := [next(iter(found)) for found in spellings.values() if found.total() == 1]:
             shown = ", ".join(map(quote, rare[:5]))
             logger.warning(f"classification: {len(rare):,} labels have one row each, and may be typos: {shown}.")
-        return [spellings[key].most_common(1)[0][0] for key in sorted(spellings)]
+        labels = {key: found.most_common(1)[0][0] for key, found in spellings.items()} | earlier
+        return [labels[key] for key in sorted(labels)]
 
     def answer(self, target: Row) -> tuple[str, str]:
         found = labels_in(target, self.separator)
@@ -192,7 +202,7 @@ class Classification(TableTask):
     def vote(self, completions: Sequence[Completion]) -> list[str | None]:
         return [self.joined(sorted(self.parse(text_of(completion)))) for completion in completions]
 
-    def set_metrics(self, completions: Sequence[Completion], **columns: Any) -> dict[str, float]:
+    def whole_set_metrics(self, completions: Sequence[Completion], **columns: Any) -> dict[str, float]:
         pairs = self._pairs(completions, columns)
         counts = _by_label(Counter(pairs))
         found = {"macro_f1": scores.macro_f1(counts)}
@@ -202,7 +212,7 @@ class Classification(TableTask):
             found["calibration_error"] = scores.calibration_error(columns["confidence"], [a == b for a, b in pairs])
         return found
 
-    def tables(self, completions: Sequence[Completion], **columns: Any) -> Tables:
+    def result_tables(self, completions: Sequence[Completion], **columns: Any) -> Tables:
         pairs = Counter(self._pairs(completions, columns))
         wrong = [(pair, count) for pair, count in pairs.most_common() if pair[0] != pair[1]][:_CONFUSIONS]
         tables = {
@@ -216,8 +226,8 @@ class Classification(TableTask):
             tables["coverage"] = scores.coverage_table(columns["confidence"], self.reward(completions, **columns))
         return tables
 
-    def baselines(self, rows: Sequence[Row]) -> dict[str, list[str]]:
-        found = super().baselines([{"reference": row["reference"]} for row in rows])
+    def baseline_answers(self, rows: Sequence[Row]) -> dict[str, list[str]]:
+        found = super().baseline_answers([{"reference": row["reference"]} for row in rows])
         train = [(row["prompt"][-1]["content"], self.parse(row["reference"])) for row in self.training_rows()]
         texts = [row["prompt"][-1]["content"] for row in rows]
         if train and (labels := tfidf_predictions(train, texts, self.multi_label)):

@@ -17,6 +17,7 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 from morph_trl.data.formats.json_values import parse_json
+from morph_trl.data.names import fold
 from morph_trl.data.patterns import cell_text
 from morph_trl.data.problems import BrokenRow, quote
 from morph_trl.rewards.completions import Completion, text_of
@@ -30,6 +31,11 @@ from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
 from morph_trl.utils.types import Json, JsonDict, Row
 
+_TARGET_NAMES = {
+    *("fields", "target", "json", "output", "completion", "response", "answer", "label", "labels", "entities"),
+    *("slots", "extraction", "extracted", "result", "groundtruth", "expected", "gold", "annotation", "annotations"),
+}
+
 
 @dataclass(kw_only=True, eq=False)
 class Extraction(TableTask):
@@ -41,7 +47,7 @@ class Extraction(TableTask):
     """
 
     name = "extraction"
-    headline = "field_f1"
+    headline_metric = "field_f1"
     target_noun: ClassVar[str] = "the fields are"
     target_key: ClassVar[str] = "target"
     schema: Json = None
@@ -79,18 +85,21 @@ class Extraction(TableTask):
 
     # Reading
 
-    def find_targets(self, columns: list[Column], source: str) -> list[str]:
+    def find_targets(self, columns: list[Column], source: str, has_text: bool) -> list[str]:
         """The one column of JSON objects, or else the schema's fields, or else all but the text and ids."""
-        if len(objects := [column for column in columns if column.holds_objects]) == 1:
-            return [objects[0].name]
-        fields = (self.schema or {}).get("properties", ())
-        if named := [column.name for column in columns if column.name in fields]:
+        objects, fields = [x for x in columns if x.holds_objects], (self.schema or {}).get("properties", ())
+        if len(named := [x.name for x in objects if fold(x.name) in _TARGET_NAMES and x.name not in fields]) == 1:
             return named
-        has_text = not any(key in (self.columns or ()) for key in ("text", "prompt"))
-        text = find_text(columns, source) if has_text and not objects else None
-        if objects or not (rest := [one.name for one in columns if one.name != text and not one.is_id]):
-            raise ask("the JSON objects", "target", source, objects, columns)
-        return rest
+        if named := [column.name for column in columns if column.name in fields and fold(column.name) != "text"]:
+            return named
+        text = None if has_text else find_text([x for x in columns if x not in objects], source)
+        rest = [column for column in columns if column.name != text and not column.numbers_rows]
+        if len(objects) == 1 and all(column.is_id or column in objects for column in rest):
+            return [objects[0].name]
+        if objects or not rest:
+            error = ask("the JSON objects", "target", source, rest, columns)
+            raise MorphError(f"{error} For a column for each field, name them all: '{{target: \"a, b\"}}'.")
+        return [column.name for column in rest]
 
     def learn(self, targets: list[Row], source: str) -> None:
         cells = [cell_text(cell) for target in targets for cell in target.values() if cell is not None]
@@ -99,6 +108,11 @@ class Extraction(TableTask):
         for target in targets:
             with suppress(BrokenRow, SkipRecord):  # `answer` reports it, with its place
                 objects.append(self._object(target))
+        if self.schema is None and (earlier := self.inherited.get("schema")):
+            if all(map(Draft202012Validator(earlier, registry=Registry()).is_valid, objects)):
+                self.schema = earlier
+            else:
+                logger.warning("extraction: these rows break the starting model's schema, so it is inferred anew.")
         if self.schema is None and objects:
             self.schema = infer_schema(objects)
             if not any(map(normalized, objects)):
@@ -106,11 +120,12 @@ class Extraction(TableTask):
             logger.info(f"extraction: the inferred schema is {json.dumps(self.schema, ensure_ascii=False)[:1000]}")
         if self.max_answer_tokens is None:  # a token has at least one byte, and mostly several
             longest = max((len(json.dumps(one, ensure_ascii=False).encode()) for one in objects), default=0)
-            self.max_new_tokens = self.max_answer_tokens = longest + 32
+            self.max_new_tokens = self.max_answer_tokens = max(longest + 32, self.inherited.get("max_answer_tokens", 0))
 
     def _object(self, target: Row) -> JsonDict:
         if not (self._whole and len(target) == 1):
-            return {name: self._typed(name, cell) for name, cell in target.items() if cell is not None}
+            required = (self.schema or {}).get("required", ())  # there, an empty cell is null
+            return {name: self._typed(name, x) for name, x in target.items() if x is not None or name in required}
         (cell,) = target.values()
         if cell is None:
             raise SkipRecord("have an empty target (write {} where there is nothing to extract)")
@@ -172,10 +187,10 @@ class Extraction(TableTask):
     def vote(self, completions: Sequence[Completion]) -> list[str | None]:
         return [None if (value := _parsed(text_of(one))) is None else _canonical(value) for one in completions]
 
-    def set_metrics(self, completions: Sequence[Completion], **columns: Any) -> dict[str, float]:
+    def whole_set_metrics(self, completions: Sequence[Completion], **columns: Any) -> dict[str, float]:
         return {"field_f1": scores.micro_f1(self._counts(completions, columns))}
 
-    def tables(self, completions: Sequence[Completion], **columns: Any) -> Tables:
+    def result_tables(self, completions: Sequence[Completion], **columns: Any) -> Tables:
         return {"fields": scores.score_table("field", self._counts(completions, columns))}
 
 

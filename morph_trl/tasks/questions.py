@@ -50,7 +50,7 @@ class QuestionTask(SourcedTask):
         readable = (text if isinstance(text, str) else gold for text in texts if (gold := gold_answer(text)))
         return {"answer": next(readable, "")}
 
-    def job(self) -> Job:
+    def remembered_job(self) -> Job:
         return Job(instruction=self.instruction)
 
     def report(self, rows: list[Row], source: str) -> None:

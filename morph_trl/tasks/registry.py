@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING, Any, cast
 from morph_trl import feature
 from morph_trl.data.job import Job
 from morph_trl.tasks.base import Task
+from morph_trl.utils.digests import digest_files
 from morph_trl.utils.errors import MorphError, unknown
 from morph_trl.utils.imports import import_object
+from morph_trl.utils.logging import logger
+from morph_trl.utils.paths import task_sources
 from morph_trl.utils.types import JsonDict
 
 if TYPE_CHECKING:
@@ -34,6 +37,9 @@ def task_of_run(record: JsonDict, **changes: Any) -> Task | None:
     """The built-in task that a run trained on, with its data. A task of the user's own is code, and is not run."""
     settings = record.get("settings") or {}
     if settings.get("task") not in TASKS or not isinstance(options := record.get("task_options"), dict):
+        return None
+    if digest_files(task_sources(options)) != record.get("task_data"):
+        logger.info("The data that the model was trained on has changed, or is gone.")
         return None
     return get_task(settings["task"], **options | changes)
 

@@ -3,17 +3,19 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from morph_trl.data.chat import as_messages
 from morph_trl.data.formats.files import Record
+from morph_trl.data.holdout import sample_indices
 from morph_trl.data.job import Job
 from morph_trl.data.names import CONVERSATIONS, fold
-from morph_trl.data.patterns import fill, pattern_fields, with_field
+from morph_trl.data.patterns import adapted_pattern, fill, pattern_fields
 from morph_trl.data.problems import BrokenRow, quote
 from morph_trl.data.sources import DataSource
 from morph_trl.tasks.base import check_count, check_flag, turn
-from morph_trl.tasks.columns import Column, find_text, is_empty, survey
+from morph_trl.tasks.columns import TEXT_NAMES, Column, check_header, find_text, is_empty, survey
 from morph_trl.tasks.sourced import SkipRecord, SourcedTask
 from morph_trl.utils.errors import MorphError, unknown
 from morph_trl.utils.logging import logger, without_warnings
@@ -52,6 +54,10 @@ class TableTask(SourcedTask):
     targets: list[str] = field(default_factory=list, init=False)
     places: dict[tuple[str, str], str] = field(default_factory=dict, init=False, repr=False)  # by text and reference
     training: "TableTask | None" = field(default=None, init=False, repr=False)  # a saved model's task, with its `data`
+    inherited: JsonDict = field(
+        default_factory=dict, init=False, repr=False
+    )  # the options of a model that is continued
+    drawn: tuple[int, int] | None = field(default=None, init=False, repr=False)  # training's `max_rows` and seed
     reads_training_rows: bool = field(default=False, init=False, repr=False)  # whether the latest source is `data`
     target_noun: ClassVar[str]
     target_key: ClassVar[str]
@@ -70,8 +76,8 @@ class TableTask(SourcedTask):
             raise unknown(f"key of {self.name}'s `columns`", other, ("text", self.target_key))
 
     @abstractmethod
-    def find_targets(self, columns: list[Column], source: str) -> list[str]:
-        """The target columns, or raise the error of `columns.ask`."""
+    def find_targets(self, columns: list[Column], source: str, has_text: bool) -> list[str]:
+        """The target columns, or raise the error of `columns.ask`. With `has_text`, `columns` lacks the text's."""
 
     @abstractmethod
     def learn(self, targets: list[Row], source: str) -> None:
@@ -89,19 +95,27 @@ class TableTask(SourcedTask):
     def prediction(self, completion: str) -> Json:
         """A graded completion as `predict` writes it."""
 
-    def job(self) -> Job:
+    def remembered_job(self) -> Job:
         self._split("train")
         options = self.remembered() | {"max_input_tokens": self.max_input_tokens}
         return Job(self.name, options, {"prompt": self.pattern, "completion": ", ".join(self.targets)})
 
-    def training_rows(self) -> list[Row]:
-        """What the model could learn from, for a baseline to learn from too. Empty if that is not known."""
+    def training_rows(self, held_out: bool = True) -> list[Row]:
+        """What the model could learn from, for a baseline to learn from too. Empty if that is not known.
+
+        `held_out` adds the rows that training held out, unless this task's test rows may be among them.
+        """
         if self.training is None:
-            return self._split("train") if self.data else []
+            rows = self._split("train") if self.data else []
+            return (
+                [rows[i] for i in sample_indices(len(rows), *self.drawn)]
+                if self.drawn and self.drawn[0] < len(rows)
+                else rows
+            )
         try:
             with without_warnings():
-                held_out = [] if self.training.test_data else self.training._split("test")
-                return self.training._split("train") + held_out
+                spare = held_out and self.test_data and not (self.training.test_data or self.training.drawn)
+                return self.training.training_rows() + (self.training._split("test") if spare else [])
         except MorphError as error:
             logger.info(f"The training data cannot be read again: {str(error).splitlines()[0]}")
             self.training = None
@@ -109,10 +123,10 @@ class TableTask(SourcedTask):
 
     def count_seen(self, rows: Sequence[Row]) -> int:
         """How many of `rows` have a text that is among the `training_rows`."""
-        known = set(map(self._key, self.training_rows()))
+        known = set(map(self._key, self.training_rows(held_out=False)))
         return sum(self._key(row) in known for row in rows)
 
-    def training_defaults(self, rows: int, config: "PreTrainedConfig") -> JsonDict:
+    def sft_defaults(self, rows: int, config: "PreTrainedConfig") -> JsonDict:
         """Chosen on SmolLM2-135M, whose width is 576. Wider models get a lower learning rate."""
         epochs = min(max(round(_ROWS_SEEN / rows), _EPOCHS[0]), _EPOCHS[1])
         return {
@@ -146,10 +160,12 @@ class TableTask(SourcedTask):
         self.reads_training_rows = options.get("split") != "test"
         named = (self.trained_columns or {}) | (self.columns or {})
         reader = DataSource(source, self.config, options.get("split", "train"), named, self.encoding)
+        reader.expected += TEXT_NAMES
         records = [record._replace(data=flat(record.data)) for record in reader.records(self.skip_broken)]
         if not records:
             raise MorphError(f"{reader.name} has no rows.")
         first, (pattern, targets) = not self.pattern, self._columns(survey([r.data for r in records]), reader.name)
+        _check_each_file(records, pattern, targets)
         cells = [{name: _cell(record.data, name) for name in targets} for record in records]
         if first:
             self.pattern, self.targets = pattern, targets
@@ -168,6 +184,9 @@ class TableTask(SourcedTask):
                 f"{reader.name}: {len(broken):,} of {len(rows):,} rows are broken.{''.join(broken[:_SHOWN])}\n"
                 "Fix them, or set `skip_broken` to leave them out."
             )
+        leaks = [len(answer) > 2 and answer in row["prompt"] for row in rows if (answer := row.get("reference"))]
+        if sum(leaks) > 0.9 * len(leaks):
+            logger.warning(f"{self.name}: nearly every prompt has its own answer in it. Is {pattern!r} the right text?")
         return rows
 
     def _row_of(self, record: Record, pattern: str, target: Row) -> Row:
@@ -184,14 +203,16 @@ class TableTask(SourcedTask):
         given, trained = self.columns or {}, self.trained_columns or {}
         if self.pattern:
             trained = {"prompt": self.pattern, "completion": ", ".join(self.targets)}
-        text = next((given[key] for key in _TEXT_KEYS if key in given), None)
+        if not (text := next((given[key] for key in _TEXT_KEYS if key in given), None)):
+            check_header(columns, source)
         if target := next((given[key] for key in _TARGET_KEYS if key in given), None):
             targets = _spelled(_listed(target, columns), columns, source)
         else:
             targets = _listed(trained.get("completion", ""), columns)
             if not _has(columns, targets):
                 inputs = {*map(fold, pattern_fields(text or trained.get("prompt", "")) or [text or ""])}
-                targets = self.find_targets([column for column in columns if fold(column.name) not in inputs], source)
+                rest = [column for column in columns if fold(column.name) not in inputs]
+                targets = self.find_targets(rest, source, has_text=len(rest) < len(columns))
         others = [column for column in columns if fold(column.name) not in map(fold, targets)]
         pattern = choose_pattern(text, trained.get("prompt"), others, source)
         if (pattern, targets) != (self.pattern, self.targets):
@@ -206,17 +227,22 @@ class TableTask(SourcedTask):
 
 def choose_pattern(given: str | None, trained: str | None, columns: Sequence[Column], source: str) -> str:
     """The prompt pattern for a source. `given` is a pattern, or a column to put into the `trained` one."""
-    if given and pattern_fields(given):
-        _spelled(pattern_fields(given), columns, source)
-        return given
     fields = pattern_fields(trained or "")
-    if trained and (_has(columns, fields) and not given or len(fields) > 1):
-        _spelled(fields, columns, source)
-        return trained
-    (name,) = _spelled([given], columns, source) if given else [find_text(columns, source)]
-    if pattern_fields(f"{{{name}}}") != [name]:
-        raise MorphError(f"The column {quote(name)} has a brace or a quote in its name. Rename it.")
-    return with_field(trained or "{text}", name)
+    if not given and len(fields) < 2 and not _has(columns, fields):
+        given = find_text(columns, source, by_content=not trained)
+    pattern = adapted_pattern(trained or "{text}", given)
+    _spelled(pattern_fields(pattern), columns, source)
+    return pattern
+
+
+def _check_each_file(records: list[Record], pattern: str, targets: list[str]) -> None:
+    """A file that calls its columns otherwise would pass for rows with no text, or with no label."""
+    names: dict[str, set[str]] = {}
+    for record in records:
+        names.setdefault(record.file, set()).update(map(fold, record.data))
+    for (file, own), wanted in product(names.items(), (pattern_fields(pattern), targets)):
+        if own.isdisjoint(map(fold, wanted)):
+            raise MorphError(f"{file} has no column {quote(wanted[0])}, as the other files do. Name the columns alike.")
 
 
 def clean(cell: Json) -> Json:

@@ -94,7 +94,7 @@ class Translation(Task):
 
     # Grading
 
-    def baselines(self, rows: Sequence[Row]) -> dict[str, list[str]]:
+    def baseline_answers(self, rows: Sequence[Row]) -> dict[str, list[str]]:
         """`copy` leaves the source as it is, which earns credit for names and numbers."""
         return {"copy": [parts[1] if (parts := split_prompt(row["prompt"])) else "" for row in rows]}
 

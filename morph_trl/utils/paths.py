@@ -27,6 +27,12 @@ def is_local(sources: Sources | None) -> bool:
     return bool(sources) and all(map(os.path.exists, source_list(sources)))
 
 
+def task_sources(options: JsonDict) -> list[str]:
+    """The data that a task's `options` name."""
+    values = [options.get(key) for key in ("data", "test_data")]
+    return [x for value in values for x in (value if isinstance(value, list) else [value]) if isinstance(x, str)]
+
+
 def source_name(sources: Sources) -> str:
     """For messages."""
     return ", ".join(source_list(sources))

@@ -15,7 +15,7 @@ from morph_trl.data.job import NO_JOB, job_of
 from morph_trl.evaluation import Evaluation, answers, compare, completions
 from morph_trl.evaluation.scoring import score_file
 from morph_trl.models.loading import load_tokenizer
-from morph_trl.tasks import Task
+from morph_trl.tasks import Task, classification
 from morph_trl.utils.errors import MorphError
 from tests.jobs import labelled, read, train, with_fields, write
 
@@ -142,6 +142,9 @@ def test_a_pattern_several_files_and_eval_data_with_no_task(tiny_dir, run_json, 
     run_json("predict", "model", "--data", write("new.csv", [{"body": "hello"}]), "--output", "out.csv")
     assert all("user\nClassify:\n" in text for text in prompts) and "Classify:\nhello<|im_end|>" in prompts[-1]
     assert "'text'" in error_of("eval", "model", "--data", write("qa.csv", [{"question": "a", "answer": "b"}]))
+    other = write("other.csv", [{"source": "hello", "category": "a"}])
+    run_json("eval", "model", "--data", other, "--columns", "{prompt: source}", "--skip_base")
+    assert "Classify:\nhello<|im_end|>" in prompts[-1]
     assert "named twice" in error_of("eval", "model", "--data", "a.csv", "./a.csv")
     report = run_json("inspect", tiny_dir, "--data", "a.csv", *flags[:4])
     assert report["ok"] and not report["unused"]
@@ -164,10 +167,53 @@ def test_a_pipeline_evaluates_both_models_under_the_same_pattern(tiny_dir, run_j
     assert all("Sort: " in text for text in prompts)
 
 
+def test_a_pipeline_evaluates_on_eval_data_and_by_the_models_own_task(tiny_dir, run_json):
+    sft = {"task": "classification", "dataset_name": write("train.csv", labelled(40, 5)), "max_steps": 1}
+    for recipe in (
+        sft | {"eval_data": "test.csv", "stages": ["sft", "eval"]},
+        {"stages": [{"sft": sft}, {"eval": {"data": "test.csv"}}]},
+    ):
+        Path("run.yaml").write_text(yaml.safe_dump(recipe | {"model_name_or_path": tiny_dir}))
+        last = run_json("run", "run.yaml")["stages"][-1]
+        assert last["n"] == 30 and "macro_f1" in last["metrics"] and "tfidf" in last["simple_baselines"]
+
+
+def test_a_continued_classifier_keeps_its_pattern_and_its_labels(classifier, caplog):
+    rows = [{"body": row["text"], "label": row["category"]} for row in labelled(30) if row["category"] != "Refund"]
+    rows[0]["label"] = rows[2]["label"] = "new"
+    job = job_of(
+        load_tokenizer(train(classifier, "next", write("more.csv", rows), "--task", "classification", epochs=1))
+    )
+    assert job.pattern == "Topic of: {body}" and job.options["labels"] == ["card_late", "card_lost", "new", "Refund"]
+    assert "may unlearn them" in caplog.text
+
+
+def test_long_texts_give_way_to_their_answers(tiny_dir, caplog):
+    rows = [row | {"text": "the story " * 99 + row["text"]} for row in with_fields(20)]
+    train(tiny_dir, "model", write("long.jsonl", rows), "--task", "extraction", "--max_length", 128, epochs=1)
+    assert "lose their middle" in caplog.text and "18 of 18 rows kept" in caplog.text and " cut " not in caplog.text
+
+
+def test_a_failed_closing_evaluation_does_not_lose_the_model(tiny_dir, monkeypatch, caplog):
+    monkeypatch.setattr(answers.Answerer, "generate", lambda *_: read_dataset("absent.csv"))
+    train(tiny_dir, "model", "test.csv", "--task", "classification", epochs=1)
+    assert job_of(load_tokenizer("model")).task and "closing evaluation failed" in caplog.text
+
+
+def test_a_changed_file_is_not_split_again_and_tfidf_gets_the_rows_that_the_model_got(tiny_dir, error_of, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(classification, "tfidf_predictions", lambda rows, *_: sizes.append(len(rows)))
+    train(tiny_dir, "model", write("train.csv", labelled(40)), "--task", "classification", "--max_rows", 6, epochs=1)
+    assert main(["eval", "model", "--data", "test.csv", "--skip_base"]) == 0 and sizes == [6, 6]
+    assert "no effect" in error_of("eval", "model", "--task_options", "{seed: 1}")
+    write("train.csv", labelled(35))
+    assert "with --data FILE" in error_of("eval", "model")
+
+
 class Spam(Task):
     """A user's own task with a metric of the whole set."""
 
-    headline = "precision"
+    headline_metric = "precision"
 
     def rows(self, split):
         raise NotImplementedError
@@ -175,7 +221,7 @@ class Spam(Task):
     def reward(self, completions, score, **_):
         return [float(ours == gold) for ours, gold in zip(completions, score, strict=True)]
 
-    def set_metrics(self, completions, score, **_):
+    def whole_set_metrics(self, completions, score, **_):
         flagged = [gold == "spam" for ours, gold in zip(completions, score, strict=True) if ours == "spam"]
         return {"precision": sum(flagged) / len(flagged)}
 

@@ -1,8 +1,10 @@
 """`predict`: every row in order, in each format, and after an interruption."""
 
+import sys
 from pathlib import Path
 
 import openpyxl
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -91,6 +93,36 @@ def test_an_interrupted_run_continues_and_writes_the_same_file(classifier, predi
     assert Path("out.csv").read_bytes() == Path("whole.csv").read_bytes() and not Path("out.csv.progress").exists()
 
 
+def test_a_run_that_stops_in_its_first_chunk_starts_again(classifier, monkeypatch):
+    command = ["predict", classifier, "--data", write("new.csv", ROWS), "--output", "out.csv"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Predictor, "_answer", lambda *_: sys.exit(143))
+        with pytest.raises(SystemExit):
+            main(command)
+    assert main([*command, "--dtype", "float32"]) == 0 and len(read("out.csv")) == 21
+
+
+def test_one_column_keeps_its_empty_cells_and_its_semicolons(classifier, run_json):
+    texts = ["the cats", "", "ok; see you", "a | b", "garden"]
+    for name in ("message", "Nachricht"):
+        run_json("predict", classifier, "--data", write("new.csv", [{name: x} for x in texts]), "--output", "out.csv")
+        assert [row[name] for row in read("out.csv")] == texts
+
+
+def test_parquet_and_xlsx_keep_their_types(classifier, run_json):
+    when = pa.array([1, None], pa.timestamp("ns"))
+    table = pa.table(
+        {"text": ["cats", "story"], "id": [2**62, 1], "when": when, "tags": [["a"], []], "raw": [b"\0", b""]}
+    )
+    pq.write_table(table, "new.parquet")
+    run_json("predict", classifier, "--data", "new.parquet", "--output", "out.parquet")
+    assert pq.read_table("out.parquet").select(table.column_names).equals(table)
+    run_json(
+        "predict", classifier, "--data", write("new.csv", [{"text": "a", "n": 3.5, "zip": "007"}]), "--output", "a.xlsx"
+    )
+    assert [cell.value for cell in openpyxl.load_workbook("a.xlsx").active[2][:3]] == ["a", 3.5, "007"]
+
+
 def test_any_model_answers_any_shape_and_never_sees_the_gold_answer(tiny_dir, predict, monkeypatch):
     turns = [{"role": "user", "content": "hello cats"}, {"role": "assistant", "content": "GOLD"}]
     shapes = [{"prompt": "hello cats"}, {"question": "hello cats", "answer": "GOLD", "label": "x"}, {"messages": turns}]
@@ -119,6 +151,9 @@ def test_bad_input_is_refused_and_loses_nothing(classifier, error_of):
     assert "no effect" in error_of(*command, "out.csv", "--max_new_tokens", 5)
     write(data, [{"text": "x" * 40_000}])
     assert "32,767 characters" in error_of(*command, "out.xlsx")
-    write(data, [{"a": f"one {i}", "b": f"two {i}"} for i in range(5)])
+    write(data, [{"id": i, "customer": f"Customer {i}"} for i in range(5)])
     assert "Which column" in error_of(*command, "out.csv")
+    assert "no column 'input'" in error_of(*command, "out.csv", "--columns", "{input: customer}")
+    Path(data).write_text("I have lost my card.\nIt is late.\n")
+    assert "no header" in error_of(*command, "out.csv")
     assert sorted(path.name for path in Path().iterdir()) == ["mine.csv", "new.csv"]

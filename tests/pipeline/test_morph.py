@@ -50,7 +50,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr(stage, "_build", lambda *_: pytest.fail("loaded weights"))
+    monkeypatch.setattr(stage, "build_trainer", lambda *_: pytest.fail("loaded weights"))
 
 
 def test_the_defaults_on_a_gpu_and_without_one(monkeypatch, caplog):

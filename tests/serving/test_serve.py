@@ -200,7 +200,8 @@ def test_a_classifier_and_an_extractor_do_their_job(classifier, extractor, run_j
     run_json("predict", classifier, "--data", jobs.write(tmp_path / "a.csv", rows), "--output", tmp_path / "b.jsonl")
     with serving(classifier) as client:
         for row in jobs.read(tmp_path / "b.jsonl"):
-            (choice,) = chat(client, row["text"], temperature=None, max_tokens=None).choices
+            turns = [{"role": role, "content": row["text"]} for role in ("system", "user", "assistant", "user")]
+            (choice,) = chat(client, turns, temperature=None, max_tokens=None).choices
             assert choice.message.content == row["prediction"] == row["category"]
             assert choice.confidence == pytest.approx(row["confidence"], abs=1e-4)
     with serving(extractor) as client:

@@ -43,6 +43,8 @@ def load(tmp_path):
         (table(text=TEXTS, label="01", label_text=["no", "yes"]), "{text}", ["label_text"]),
         (table(title=TEXTS, text=TEXTS, label="01"), "{text}", ["label"]),
         (table(id=range(30), comment_text=TEXTS, toxic="011", threat="01"), "{comment_text}", ["toxic", "threat"]),
+        (table(v1=["ham", "spam"], v2=TEXTS, more=["a long stray piece of some text"] + [""] * 29), "{v2}", ["v1"]),
+        (table(text=TEXTS, spam=["spam", "not spam"]), "{text}", ["spam"]),
         (table(prompt=TEXTS, completion="ab"), "{prompt}", ["completion"]),
     ],
 )
@@ -61,6 +63,7 @@ def test_the_columns_are_found(load, rows, pattern, targets):
         (table(text=TEXTS, topic="ab", sentiment="abc"), r"holds the labels.*'topic', 'sentiment'.*--columns"),
         (table(text=TEXTS, team="ab", urgency="abc"), r"holds the labels.*'team', 'urgency'"),
         (table(text=TEXTS), "holds the labels"),
+        (table(**{"ham": ["spam", "ham"], "Go until the point, crazy..": TEXTS}), "seems to have no header"),
         (table(text=TEXTS, label="a"), "at least two labels"),
         (table(text=TEXTS, answer=TEXTS), "30 different values in 30 rows"),
     ],
@@ -92,6 +95,8 @@ def test_conversations_give_their_last_exchange(load):
     ("cells", "name", "prediction"),
     [
         (["a|b", "a", "b|c", ""], "rows.csv", "a|b"),
+        (["a、b", "a", "b、c", "c"], "rows.csv", "a、b"),
+        (["['a' 'b']", "['a']", "['c'\n 'b']", "[]"], "rows.csv", ["a", "b"]),
         (["a, b", "a", "c,b", "c"], "rows.csv", "a,b"),
         (["['a', 'b']", "['a']", "['c']", "[]"], "rows.csv", ["a", "b"]),
         ([["b", "a"], ["a"], ["c"], []], "rows.jsonl", ["a", "b"]),
@@ -125,6 +130,27 @@ def test_a_label_keeps_its_type(load, labels):
     assert len(predictions) == 30 and repr(predictions[: len(labels)]) == repr(labels)
 
 
+def test_given_labels_still_show_a_separator(load):
+    assert load(table(text=TEXTS, label=["a|b", "a"]), labels=["a", "b"]).prediction("a, b") == "a|b"
+
+
+def test_a_doubtful_choice_of_columns_warns(load, caplog):
+    load(table(topic="ab", text=TEXTS, stance="xyz"))
+    load(
+        [
+            {"output": row["label"], "text": f"{row['text']} => {row['label']}"}
+            for row in table(text=TEXTS, label=["yes", "maybe"])
+        ]
+    )
+    assert "'stance' could be them too" in caplog.text and "has its own answer in it" in caplog.text
+
+
+def test_files_must_name_their_columns_alike(tmp_path):
+    files = [write(tmp_path / f"{name}.csv", table(text=TEXTS, **{name: ["a|b", "a"]})) for name in ("labels", "tags")]
+    with pytest.raises(MorphError, match="tags.csv has no column 'labels'"):
+        get_task("classification", data=files).rows("train")
+
+
 def test_given_labels_must_cover_the_training_rows(load):
     with pytest.raises(MorphError, match="cannot give: 'c'"):
         load(table(text=TEXTS, label="abc"), labels=["a", "b"])
@@ -140,10 +166,10 @@ def test_the_held_out_rows_are_stratified_and_leave_every_label_in_training(load
 @given(st.lists(st.tuples(st.sampled_from("abcd"), st.sampled_from("abc")), min_size=1, max_size=30))
 def test_scores_equal_scikit_learns(pairs):
     task, (given_, gold) = get_task("classification", labels=list("abcd")), map(list, zip(*pairs, strict=True))
-    assert task.set_metrics(given_, reference=gold)["macro_f1"] == pytest.approx(
+    assert task.whole_set_metrics(given_, reference=gold)["macro_f1"] == pytest.approx(
         f1_score(gold, given_, average="macro")
     )
-    for row in task.tables(given_, reference=gold)["classes"]:
+    for row in task.result_tables(given_, reference=gold)["classes"]:
         expected = precision_recall_fscore_support(gold, given_, labels=[row["label"]], zero_division=0)
         ours = [row[name] or 0 for name in ("precision", "recall", "f1", "support")]
         assert ours == pytest.approx([value[0] for value in expected])
@@ -153,7 +179,7 @@ def test_scores_equal_scikit_learns(pairs):
 def test_multi_label_scores_equal_scikit_learns(pairs):
     task = get_task("classification", labels=list("abc"), multi_label=True)
     sides = list(zip(*pairs, ({"a"}, {"a", "b", "c"}), strict=True))
-    ours = task.set_metrics(
+    ours = task.whole_set_metrics(
         [task.joined(sorted(x)) for x in sides[0]], reference=[task.joined(sorted(x)) for x in sides[1]]
     )
     given_, gold = map(MultiLabelBinarizer(classes=list("abc")).fit_transform, sides)

@@ -35,7 +35,7 @@ def test_every_target_satisfies_the_inferred_schema_and_matches_itself(objects):
         jsonschema.validate(one, schema)
         assert in_schema_order(one, schema, schema) == one
     texts = list(map(json.dumps, objects))
-    assert task.set_metrics(texts, reference=texts) == {"field_f1": 1.0}
+    assert task.whole_set_metrics(texts, reference=texts) == {"field_f1": 1.0}
     assert task.metrics(texts, reference=texts) == {"exact_match": [1] * len(texts), "valid_json": [1] * len(texts)}
 
 
@@ -54,6 +54,21 @@ def test_a_column_for_each_field(targets):
     assert targets(rows, columns={"target": "seats, name"})[0] == '{"seats": "2", "name": "Ann"}'
     schema = {"type": "object", "properties": {"seats": {"type": "integer"}, "room": {"type": "string"}}}
     assert targets(rows, schema=schema)[0] == '{"seats": 2, "room": "007"}'
+
+
+def test_fields_that_look_like_ids_stay_and_a_nested_one_is_not_the_whole_target(targets):
+    rows = [{"id": i, "text": f"Bill {i} is due", "invoice_id": f"A{i}", "total": None} for i in range(3)]
+    assert targets(rows, "rows.jsonl")[0] == '{"invoice_id": "A0"}'
+    schema = {"properties": {"total": {"type": ["number", "null"]}}, "required": ["total"]}
+    assert targets(rows, "rows.jsonl", schema=schema)[0] == '{"total": null}'
+    with pytest.raises(MorphError, match="Which column"):
+        targets([row | {"vendor": "V", "address": {"city": "C"}} for row in rows], "rows.jsonl")
+
+
+def test_a_numpy_list_keeps_its_items_apart(targets):
+    assert targets([{"text": "a", "names": "['Ann Lee' 'Bob']", "n": "[ 8 20]"}]) == [
+        '{"names": ["Ann Lee", "Bob"], "n": [8, 20]}'
+    ]
 
 
 def test_keys_follow_a_schema_with_references(targets, tmp_path):
@@ -84,9 +99,9 @@ def test_field_f1_on_paper():
     task = get_task("extraction", schema=infer_schema([{"city": "a", "tags": ["x"]}, {"n": 1}]))
     gold = ['{"city": "NY", "tags": ["a", "b"]}', '{"n": 2}', "{}", '{"city": "LA"}']
     ours = ['{"city": "ny", "tags": ["b", "a", "a"]}', '{"n": 2.0, "city": ""}', '{"other": null}', "city: LA"]
-    assert task.set_metrics(ours, reference=gold) == {"field_f1": 2 * 3 / (5 + 5)}
+    assert task.whole_set_metrics(ours, reference=gold) == {"field_f1": 2 * 3 / (5 + 5)}
     assert task.metrics(ours, reference=gold) == {"exact_match": [0, 1, 1, 0], "valid_json": [1, 1, 0, 0]}
-    assert task.tables(ours, reference=gold)["fields"][:2] == [
+    assert task.result_tables(ours, reference=gold)["fields"][:2] == [
         {"field": "city", "precision": 0.0, "recall": 0.0, "f1": 0.0, "support": 2},
         {"field": "tags[]", "precision": 2 / 3, "recall": 1.0, "f1": 0.8, "support": 2},
     ]
@@ -96,5 +111,5 @@ def test_field_f1_on_paper():
 def test_the_empty_object_is_the_trivial_baseline_of_the_events():
     task = get_task("extraction", test_data=str(SHARED / "extraction/sgd_events_train.jsonl"))
     rows = task.rows("test")
-    (answers,) = task.baselines(list(rows)).values()
+    (answers,) = task.baseline_answers(list(rows)).values()
     assert sum(task.metrics(answers, reference=rows["reference"])["exact_match"]) == 1361 - 418

@@ -1,6 +1,6 @@
 """Parquet files and Hub datasets, whose rows come from Arrow."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 import datasets
 import pyarrow as pa
@@ -24,6 +24,32 @@ def read(file: DataFile) -> RawRows:
             yield from arrow_rows((row for batch in batches for row in batch.to_pylist()), file.media)
     except (pa.ArrowException, OSError) as error:
         raise MorphError(f"Cannot read {file.path} as Parquet: {error}") from None
+
+
+class ParquetRows:
+    """The rows of Parquet files in their own types, where `read` gives JSON values. Ask for them in order.
+
+    Attributes:
+        types: Each column's Arrow type.
+    """
+
+    def __init__(self, files: list[str], schema: pa.Schema) -> None:
+        self.types = dict(zip(schema.names, schema.types, strict=True))
+        self._rows = ((file, *numbered) for file in files for numbered in enumerate(self._scalars(file), 1))
+
+    @classmethod
+    def of(cls, files: list[str]) -> "ParquetRows | None":
+        """None unless the files have one schema."""
+        first, *others = map(pq.read_schema, files)
+        return cls(files, first) if all(map(first.equals, others)) else None
+
+    def _scalars(self, file: str) -> Iterator[JsonDict]:
+        with pq.ParquetFile(file) as parquet:
+            for batch in parquet.iter_batches(256):
+                yield from (dict(zip(self.types, cells, strict=True)) for cells in zip(*batch.columns, strict=True))
+
+    def row(self, file: str, number: int) -> JsonDict:
+        return next(row for *place, row in self._rows if place == [file, number])
 
 
 def load_hub(name: str, config: str | None, split: str, streaming: bool, media: set[str]) -> Rows:

@@ -96,7 +96,9 @@ def _find_header(lines: list[str], delimiters: str, known: set[str]) -> tuple[in
     # No known name: take the delimiter that splits most lines alike, and the first such line as the header.
     widths = {d: Counter(len(row) for row in table if len(row) > 1).most_common(1) for d, table in tables.items()}
     delimiter = max(widths, key=lambda d: widths[d][0][::-1] if widths[d] else (0, 0))
-    width = widths[delimiter][0][0] if widths[delimiter] else 0
+    width, count = widths[delimiter][0] if widths[delimiter] else (0, 0)
+    if 3 * count < sum(map(bool, tables[delimiter])) and len(tables[delimiter][0]) < width:  # one column of prose
+        return 0, delimiters[0]
     return next(index for index, row in enumerate(tables[delimiter]) if len(row) >= width), delimiter
 
 
@@ -162,7 +164,8 @@ def _table(lines: Lines, header: str, delimiter: str, as_typed: bool) -> RawRows
             cells = text.split(delimiter)
             if spaced or ('"' in text and (not as_typed or any(map(_QUOTED.fullmatch, cells)))):
                 cells = _quoted_cells(number, line, lines, delimiter, spaced)
-            if cells == typed or text == header.rstrip("\n") or not "".join(cells).strip():
+            is_blank = not "".join(cells).strip() and (text, len(typed)) != ('""', 1)  # that is an empty cell
+            if cells == typed or text == header.rstrip("\n") or is_blank:
                 continue
             if repeated:
                 raise BrokenRow(f"the header names the column {quote(repeated[0])} twice")

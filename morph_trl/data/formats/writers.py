@@ -18,15 +18,22 @@ Write = Callable[[list[Row]], None]
 MAX_CELL, MAX_SHEET_ROWS, MAX_SHEET_COLUMNS = 32_767, 1_048_575, 16_384  # Excel's, below a header
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?%?|-")
+_PLAIN_NUMBER = re.compile(r"0|-?[1-9][0-9]*|-?(0|[1-9][0-9]*)\.[0-9]*[1-9]")  # which a spreadsheet shows alike
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|_(?=x[0-9a-fA-F]{4}_)")
 
 
 class TableShape:
-    """The columns of the rows seen so far, in order, with the types of their cells."""
+    """The columns of the rows seen so far, in order, with the types of their cells.
+
+    Attributes:
+        arrow_types: For Parquet, the columns whose type is known already.
+        all_text: Whether the rows come from a table whose reader gives numbers as text.
+    """
 
     def __init__(self) -> None:
         self.types: dict[str, set[type]] = {}
-        self.rows = self.longest = 0
+        self.arrow_types: dict[str, object] = {}
+        self.rows, self.longest, self.all_text = 0, 0, False
 
     def add(self, row: Row) -> None:
         self.rows += 1
@@ -36,9 +43,9 @@ class TableShape:
 
 
 def _kind(cell: Json) -> type:
-    """A number that a spreadsheet or a 64-bit float would round is written as text."""
+    """`object` for a number that neither a 64-bit integer nor a finite float holds."""
     if isinstance(cell, int | float) and not isinstance(cell, bool):
-        return float if isinstance(cell, float) and math.isfinite(cell) else int if abs(cell) < 10**15 else object
+        return float if isinstance(cell, float) and math.isfinite(cell) else int if abs(cell) < 2**63 else object
     return type(cell)
 
 
@@ -117,8 +124,8 @@ def _parquet(path: Path, shape: TableShape) -> Iterator[Write]:
         options = (({bool}, pa.bool_()), ({int}, pa.int64()), ({int, float}, pa.float64()))
         return next((found for allowed, found in options if kinds and kinds <= allowed), pa.string())
 
-    schema = pa.schema({name: arrow_type(kinds) for name, kinds in shape.types.items()})
-    texts = {field.name for field in schema if field.type == pa.string()}
+    schema = pa.schema({name: shape.arrow_types.get(name) or arrow_type(kinds) for name, kinds in shape.types.items()})
+    texts = {field.name for field in schema if field.type == pa.string()} - {*shape.arrow_types}
 
     def typed(row: Row) -> Row:
         return {name: cell_text(cell) if name in texts and cell is not None else cell for name, cell in row.items()}
@@ -136,7 +143,9 @@ def _excel(path: Path, shape: TableShape) -> Iterator[Write]:
     sheet = workbook.create_sheet()
 
     def typed(value: Json) -> Cell | Json:
-        if value is None or _kind(value) in (bool, int, float):
+        if shape.all_text and isinstance(value, str) and _PLAIN_NUMBER.fullmatch(value) and len(value) < 16:
+            return json.loads(value)
+        if value is None or _kind(value) in (bool, float) or _kind(value) is int and abs(value) < 10**15:
             return value
         cell = WriteOnlyCell(sheet, _NOT_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", cell_text(value)))
         cell.data_type = "s"  # openpyxl takes text that begins with `=` for a formula, and `#N/A` for an error

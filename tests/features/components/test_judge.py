@@ -111,8 +111,8 @@ def test_a_verifier_picks_the_best_of_another_models_samples(judge, tmp_path, ca
 
 
 def test_grpo_is_rewarded_by_a_frozen_copy_of_its_starting_model(judge, tmp_path, monkeypatch):
-    trainers, build = [], stage._build
-    monkeypatch.setattr(stage, "_build", lambda *args: trainers.append(build(*args)) or trainers[0])
+    trainers, build = [], stage.build_trainer
+    monkeypatch.setattr(stage, "build_trainer", lambda *args: trainers.append(build(*args)) or trainers[0])
     flags = f"--task {TASK} --reward_funcs verifier --max_steps 2 --learning_rate 0.05 --output_dir {tmp_path}/o"
     assert main(["grpo", "--model_name_or_path", f"{judge}/model", *flags.split()]) == 0
     prompt = [{"role": "user", "content": "test 1"}]
