@@ -21,6 +21,9 @@ plugins:
             show_source: false
 nav:
   - index.md
+  - Your own job:
+      - classify.md
+      - serving.md
   - Train:
       - training.md
       - rewards.md

@@ -16,8 +16,16 @@ from morph_trl.cli.flags import (
 )
 from morph_trl.cli.output import emit
 from morph_trl.cli.tables import show_evaluation
+from morph_trl.data.job import TABLE_TASKS
 from morph_trl.evaluation.ranks import across_ranks
+from morph_trl.utils.errors import MorphError
 from morph_trl.utils.types import JsonDict
+
+# With --task, only classification and extraction take some of these.
+WITHOUT_TASK = (
+    *("split", "dataset_config", "columns", "prompt_pattern", "encoding", "skip_broken"),
+    *("template", "skip_base", "reward_funcs", "ignore_job"),
+)
 
 
 def main(argv: list[str]) -> int:
@@ -69,6 +77,10 @@ def main(argv: list[str]) -> int:
 
 @across_ranks()
 def _run(args: argparse.Namespace) -> JsonDict:
+    for flag in WITHOUT_TASK if args.task and args.task not in TABLE_TASKS else ():
+        if getattr(args, flag):
+            raise MorphError(f"--{flag} has no effect with --task. Leave it out.")
+
     from morph_trl.pipeline.evaluate import EvalRequest, evaluate_saved
 
     given: JsonDict = vars(args) | {

@@ -96,6 +96,10 @@ class GuidedBatch(Batch):
 
     rows: list[GuidedRequest]  # type: ignore[assignment]
 
+    def _prefill(self, entering: list[Request], slots: int, more_wait: bool) -> list[list[int]]:
+        # More rows may come at any time, and most will begin as these do.
+        return super()._prefill(entering, slots, True)
+
     def _duplicates(self, rows: list[Request]) -> None:
         return None
 

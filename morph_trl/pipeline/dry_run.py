@@ -126,7 +126,7 @@ def dry_run(stage: Stage) -> JsonDict:
         inputs = checked_inputs(stage)
         limit_held_out(stage, inputs)
         available = free_memory(args.device) + (0 if args.device.type == "cuda" else psutil.Process().memory_info().rss)
-        size, weights = _take_probe_rows(stage, inputs)
+        size, probe, weights = _plan_probe(stage, inputs)
         evaluations: float = size.occasions(args.eval_strategy, args.eval_steps or 1)
         saves = 1 + size.occasions(args.save_strategy, args.save_steps)
         if isinstance(held_out := inputs.held_out, Dataset):
@@ -135,7 +135,7 @@ def dry_run(stage: Stage) -> JsonDict:
         stopwatch = _Stopwatch(math.ceil(size.steps_per_round))
         _configure_probe(args, folder, stopwatch.steps_per_round * (2 + _TIMED_ROUNDS))
         with _failing_before_the_machine_does(args.device), oom_advice(STARTUP_ADVICE):
-            trainer = build_trainer(stage, inputs, Progress("", bar=False))
+            trainer = _probe_trainer(stage, inputs, probe)
             trainer.add_callback(stopwatch)
             logger.info("Dry run: measuring a few steps.")
             trainer.train()
@@ -154,21 +154,31 @@ def dry_run(stage: Stage) -> JsonDict:
     }
 
 
-def _take_probe_rows(stage: Stage, inputs: Inputs) -> tuple[RunSize, np.ndarray]:
-    """Replace `inputs.train`. Also returns each round's work, where that of the run's mean round is 1."""
+def _plan_probe(stage: Stage, inputs: Inputs) -> tuple[RunSize, np.ndarray | None, np.ndarray]:
+    """The run's size, the indices of the rows to measure on, and each round's work against the mean."""
     _, summary = prepare(inputs.train, inputs.tokenizer, stage.method, inputs.settings)
     lengths = np.minimum(summary.lengths[summary.indices], summary.max_length or math.inf)
     size = RunSize.of(stage, lengths)
     if not isinstance(inputs.train, Dataset):
         logger.info("A stream's longest rows are not known, so its first ones are measured.")
-        return size, np.ones(2 + _TIMED_ROUNDS)
+        return size, None, np.ones(2 + _TIMED_ROUNDS)
     rounds = probe_rows(lengths, size, stage.args.seed)
-    # Where a step has several of GRPO's rounds, each takes its own rows.
-    repeated = rounds.repeat(math.ceil(1 / size.steps_per_round), 0)
-    inputs.train = inputs.train.select(summary.indices[repeated.ravel()])
-    if stage.method.generates:  # the completions take most of the time
-        return size, np.ones(len(rounds))
-    return size, lengths[rounds].mean(1) / lengths.mean()
+    if stage.method.generates:  # the completions take most of the time, and a step may have several generations
+        return size, rounds.repeat(math.ceil(1 / size.steps_per_round), 0).ravel(), np.ones(len(rounds))
+    return size, summary.indices[rounds.ravel()], lengths[rounds].mean(1) / lengths.mean()
+
+
+def _probe_trainer(stage: Stage, inputs: Inputs, probe: np.ndarray | None) -> MorphTrainer:
+    """GRPO checks its reward signal on the whole data first. DPO must not score the reference on all of it."""
+    if probe is not None and not stage.method.generates:
+        inputs.train = inputs.train.select(probe)
+    trainer = build_trainer(stage, inputs, Progress("", bar=False))
+    if stage.method.generates:
+        trainer.check_signal()
+        trainer.args.check_prompts = 0
+        if probe is not None:
+            trainer.train_dataset = trainer.train_dataset.select(probe)
+    return trainer
 
 
 def _configure_probe(args: TrainingArguments, folder: str, steps: int) -> None:

@@ -29,7 +29,6 @@ def choose_task(request: EvalRequest, trained: Tokenizer) -> Task | None:
         return _table_task(name, request.task_options | reading, trained, record, remembered=job.task == name)
     flags |= {"dataset_config" if key == "config" else key: value for key, value in reading.items()}
     if name:
-        _refuse(flags | {"skip_base": request.skip_base, "ignore_job": request.ignore_job}, "with --task")
         return get_task(name, **request.task_options)
     options = {key: value for key, value in request.task_options.items() if key != "test_data" or not request.data}
     if request.data:

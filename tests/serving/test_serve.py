@@ -23,7 +23,7 @@ from morph_trl.serving.choice import Choice, StopTexts
 from morph_trl.serving.server import ServeOptions, open_service
 from morph_trl.utils.errors import MorphError
 from tests import jobs, manuals, media
-from tests.tiny import save_tiny
+from tests.tiny import tiny_model, tiny_tokenizer
 
 ENDLESS = {"logit_bias": {"2": -100}, "max_tokens": 4000}  # 2 is the stop token
 WEATHER = {"type": "object", "properties": {"unit": {"enum": ["C", "F"]}}, "required": ["unit"]}
@@ -44,9 +44,18 @@ def serving(model, **options):
             thread.join()
 
 
+def save_talker(folder):
+    """A random model whose answers depend on the prompt, and whose likeliest token is never a special one."""
+    model = tiny_model(initializer_range=0.3)
+    model.lm_head.weight.data[:3] = 0
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
 @pytest.fixture(scope="module")
 def model_dir(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("served"), initializer_range=0.3)
+    return save_talker(tmp_path_factory.mktemp("served"))
 
 
 @pytest.fixture(scope="module")
@@ -296,7 +305,7 @@ def test_every_kind_of_model_is_served_with_the_answers_of_predict(kind, tiny_di
     else:
         row["document"] = extra["document"] = manuals.manual()
         flags = ["--components", f"{{document_module: {{encoder: {manuals.save_encoder(tmp_path / 'e')}}}}}"]
-    data, base = jobs.write("rows.jsonl", [row] * 2), save_tiny("base", initializer_range=0.3)
+    data, base = jobs.write("rows.jsonl", [row] * 2), save_talker("base")
     assert (
         main(
             [
