@@ -59,6 +59,7 @@ class Summary:
         warnings: Likewise, for rows that are kept.
         lengths: Each row's number of tokens before truncation.
         indices: The indices of the kept rows.
+        sizes: Each kept row's number of tokens, after truncation and over both sides of a pair.
         unused: The keys that the chat template does not read.
         template_kwargs: The `chat_template_kwargs` that all rows share.
         sampled: Whether only the first rows of a stream were examined.
@@ -78,6 +79,7 @@ class Summary:
     notes: list[str] = field(default_factory=list)
     lengths: np.ndarray = field(default_factory=lambda: np.zeros(0, int), repr=False)
     indices: np.ndarray = field(default_factory=lambda: np.zeros(0, int), repr=False)
+    sizes: np.ndarray = field(default_factory=lambda: np.zeros(0, int), repr=False)
     added_tokens: list[int] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
     template_kwargs: JsonDict = field(default_factory=dict)
@@ -196,6 +198,7 @@ def fill_summary(
 
     summary.rows, summary.kept, summary.indices = len(table), len(kept), kept
     summary.tokens, summary.trained_tokens = int(numbers["tokens"][kept].sum()), int(numbers["trained"][kept].sum())
+    summary.sizes = numbers["tokens"][kept]
     summary.lengths = numbers["length"][numbers["length"] > 0]
     if len(kept) >= LONGER_PAIRS and (share := (numbers["longer"][kept] > 0).mean()) >= LONGER_SHARE:
         message = f"the chosen answer is the longer in {share:.0%} of pairs: the model may learn length, not quality"

@@ -157,7 +157,7 @@ def dry_run(stage: Stage) -> JsonDict:
 def _plan_probe(stage: Stage, inputs: Inputs) -> tuple[RunSize, np.ndarray | None, np.ndarray]:
     """The run's size, the indices of the rows to measure on, and each round's work against the mean."""
     _, summary = prepare(inputs.train, inputs.tokenizer, stage.method, inputs.settings)
-    lengths = np.minimum(summary.lengths[summary.indices], summary.max_length or math.inf)
+    lengths = summary.sizes
     size = RunSize.of(stage, lengths)
     if not isinstance(inputs.train, Dataset):
         logger.info("A stream's longest rows are not known, so its first ones are measured.")

@@ -23,7 +23,7 @@ GRPO = "grpo --dataset_name prompts.jsonl --num_generations 2 --max_completion_l
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     prompts = [f"What is {'cats ' * index}?" for index in range(21)]
-    write("sft.jsonl", [{"prompt": text, "completion": "a"} for text in prompts])
+    write("sft.jsonl", [{"prompt": "dropped", "completion": ""}] + [{"prompt": x, "completion": "a"} for x in prompts])
     write("pairs.jsonl", [{"prompt": text, "chosen": "a", "rejected": "b"} for text in prompts])
     write("prompts.jsonl", [{"prompt": text, "answer": "1"} for text in prompts[:7]])
     write("labels.csv", labelled(40))
