@@ -36,6 +36,7 @@ nav:
   - Measure and ship:
       - tasks.md
       - evaluation.md
+      - choosing.md
       - pipelines.md
       - shipping.md
   - Beyond LoRA:

@@ -39,13 +39,17 @@ PLAIN = {
 
 
 def fourth_stages() -> dict[str, dict[str, Any]]:
-    """The SFT baselines are sized to take about GRPO's time on two cores. The table gives each one's minutes."""
+    """`sft_rounds` and `gold_sft` are sized to take about GRPO's time on two cores. `sft_round` has KTO's samples."""
     grpo, rounds = (read_recipe(find_recipe(name))["stages"][3] for name in (RECIPE, "arithmetic/rounds"))
     own_samples = {key: value for key, value in rounds["rounds"].items() if key != "dpo"}
+    once = {"repeat": 1, "validation": 0.05, "mine": {"limit": 1000, "samples": 4, "max_new_tokens": 6}}
+    kto = {"learning_rate": 5e-4, "desirable_weight": 6, "per_device_train_batch_size": 32, "num_train_epochs": 1}
     return {
         "grpo": grpo,
         "dpo_rounds": rounds,
         "sft_rounds": {"rounds": own_samples | {"repeat": 5, "patience": 5, "sft": {"config": "sft.yaml"}}},
+        "kto_round": {"rounds": once | {"kto": kto}},
+        "sft_round": {"rounds": once | {"sft": {"config": "sft.yaml"}}},
         "gold_sft": {"sft": {"config": "sft.yaml", "max_steps": 920}},
         "plain_grpo": {"grpo": PLAIN},
         "dynamic_sampling": {"grpo": PLAIN | {"dynamic_sampling": True, "max_steps": 70}},

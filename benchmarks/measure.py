@@ -13,9 +13,10 @@ from typing import Any
 import psutil
 
 # Each run is forked from a process that has imported these, and has done nothing else.
-_PRELOADED = ["benchmarks.workloads", *(f"morph_trl.trainers.{method}" for method in ("sft", "dpo", "grpo"))]
+_PRELOADED = ["benchmarks.workloads", *(f"morph_trl.trainers.{method}" for method in ("sft", "dpo", "grpo", "kto"))]
 # Multiply-adds a token, in passes over the weights: forward and backward; plus the reference's, or the sampler's.
-_PASSES = {"sft": 2, "dpo": 3, "grpo": 3, "generate": 1}
+# KTO also runs both models on mismatched answers.
+_PASSES = {"sft": 2, "dpo": 3, "grpo": 3, "kto": 5, "generate": 1}
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,8 @@ def candidates(work: Work) -> list[dict[str, Any]]:
         return [*({"batch": size, "merged": True} for size in (work.batch // 2, work.batch)), {"batch": work.batch}]
     plain = {"activation_checkpointing": False}
     found: list[dict[str, Any]] = [{"batch": size, **plain} for size in (1, 2, 4)]
+    if work.method == "kto":  # which needs two rows
+        found = [*found[1:], {"batch": 2, "precompute_ref_log_probs": True, **plain}]
     if work.method == "sft":
         found += [{"batch": size, "padding_free": True, **plain} for size in (2, 4)]
         found += [{"batch": 1, "packing": True, "max_length": 768, **plain}]

@@ -58,6 +58,7 @@ WORK = {
     "sft": Work("SFT on GSM8K", "sft", "gsm8k/train.jsonl", batch=8),
     "dpo": Work("DPO on GSM8K pairs", "dpo", "gsm8k/pairs.jsonl", batch=4),
     "dpo-long": Work("DPO, long prompts", "dpo", _XQUAD, batch=4, in_every_precision=False),
+    "kto": Work("KTO on GSM8K answers", "kto", "gsm8k/pairs.jsonl", batch=8, in_every_precision=False),
     "grpo": Work("GRPO on GSM8K", "grpo", "gsm8k/train.jsonl", batch=2 * GROUP, new_tokens=160),
     "grpo-long": Work("GRPO, long prompts", "grpo", _XQUAD, batch=2 * GROUP, new_tokens=32, in_every_precision=False),
     "generate": Work("Greedy generation", "generate", "gsm8k/test.jsonl", 16, 1, 384, in_every_precision=False),
@@ -75,6 +76,8 @@ def read_rows(work: Work, folder: Path) -> list[dict[str, Any]]:
         good = [{"role": "assistant", "content": record.get("chosen") or record["answer"]}]
         bad = [{"role": "assistant", "content": record.get("rejected") or other["answer"]}]
         sides = {"sft": {"completion": good}, "dpo": {"chosen": good, "rejected": bad}}.get(work.method, {})
+        if work.method == "kto":  # one answer to each prompt, as with thumbs up and down
+            sides = {"completion": bad if len(rows) % 2 else good, "label": not len(rows) % 2}
         rows.append({"prompt": [{"role": "user", "content": question}], **sides})
     return rows[: work.batch * work.steps // (GROUP if work.method == "grpo" else 1)]
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from morph_trl.trainers.dpo import MorphDPOConfig, MorphDPOTrainer
     from morph_trl.trainers.grpo import MorphGRPOTrainer
     from morph_trl.trainers.grpo_config import MorphGRPOConfig
+    from morph_trl.trainers.kto import MorphKTOConfig, MorphKTOTrainer
     from morph_trl.trainers.sft import MorphSFTConfig, MorphSFTTrainer
 
 __all__ = [
@@ -30,6 +31,8 @@ __all__ = [
     "MorphDPOTrainer",
     "MorphGRPOConfig",
     "MorphGRPOTrainer",
+    "MorphKTOConfig",
+    "MorphKTOTrainer",
     "MorphSFTConfig",
     "MorphSFTTrainer",
     "generate_with_tools",
@@ -49,6 +52,8 @@ _HOMES = {
     "MorphDPOTrainer": "trainers.dpo",
     "MorphGRPOConfig": "trainers.grpo_config",
     "MorphGRPOTrainer": "trainers.grpo",
+    "MorphKTOConfig": "trainers.kto",
+    "MorphKTOTrainer": "trainers.kto",
     "MorphSFTConfig": "trainers.sft",
     "MorphSFTTrainer": "trainers.sft",
     "generate_with_tools": "features.tools.evaluation",

@@ -15,6 +15,7 @@ class DatasetType(StrEnum):
 
     SUPERVISED = "supervised"  # text, conversations, or prompts with completions
     PREFERENCE = "preference"  # `chosen` and `rejected`
+    UNPAIRED = "unpaired"  # answers with a `label`, good or bad
     PROMPT_ONLY = "prompt_only"  # the model writes the completions, and rewards score them
 
 
@@ -59,6 +60,15 @@ class Method:
         return self.dataset_type is DatasetType.PREFERENCE
 
     @property
+    def labelled(self) -> bool:
+        return self.dataset_type is DatasetType.UNPAIRED
+
+    @property
+    def needs_bad_answers(self) -> bool:
+        """Whether it learns from worse answers too, which a task has only in its pairs."""
+        return self.paired or self.labelled
+
+    @property
     def generates(self) -> bool:
         return self.dataset_type is DatasetType.PROMPT_ONLY
 
@@ -90,6 +100,15 @@ METHODS = {
             DatasetType.PROMPT_ONLY,
             learning_rate=1e-6,
             adapter_learning_rate=2e-5,
+            uses_reference=True,
+        ),
+        Method(
+            "kto",
+            "train on answers labelled good or bad",
+            "morph_trl.trainers.kto:MorphKTOTrainer",
+            DatasetType.UNPAIRED,
+            learning_rate=1e-6,
+            adapter_learning_rate=1e-4,
             uses_reference=True,
         ),
         Method(

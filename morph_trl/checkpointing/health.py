@@ -18,6 +18,10 @@ _RECENT_STEPS = 9
 _LOSS_RISE = 3.0  # nats. Batches of a healthy run differ by less.
 
 
+class Diverged(MorphError):
+    """A loss, a gradient or a weight is not finite."""
+
+
 class ResumeRefused(MorphError):
     """A resume that is refused before it has changed anything."""
 
@@ -100,7 +104,7 @@ class DivergenceMonitor:
     def _fail(self, cause: str) -> NoReturn:
         args = self.trainer.args
         precision = ", or train in bf16 or fp32" if args.fp16 else ""
-        raise MorphError(
+        raise Diverged(
             f"{cause}, so the run has diverged and is stopped. {describe_last_checkpoint(Path(args.output_dir))} "
             f"Lower `learning_rate`{precision}, or look for extreme values in the data, the rewards and the model."
         )

@@ -3,6 +3,7 @@
 import argparse
 from dataclasses import fields
 from os.path import expanduser
+from typing import TYPE_CHECKING
 
 from morph_trl.cli.flags import (
     add_job_flag,
@@ -20,6 +21,9 @@ from morph_trl.data.job import TABLE_TASKS
 from morph_trl.evaluation.ranks import across_ranks
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.types import JsonDict
+
+if TYPE_CHECKING:
+    from morph_trl.pipeline.evaluate import EvalRequest
 
 # With --task, only classification and extraction take some of these.
 WITHOUT_TASK = (
@@ -61,6 +65,12 @@ def main(argv: list[str]) -> int:
         help="evaluate a latent model again for each: zero, swap, or a number of latents; or none "
         "(default: zero, swap, and half as many)",
     )
+    judging = parser.add_argument_group("a win rate against the first model")
+    judging.add_argument("--judge_model", metavar="MODEL", type=expanduser, help="a chat model, or its name at the URL")
+    judging.add_argument("--judge_url", metavar="URL", help="an OpenAI-compatible endpoint; its key is JUDGE_API_KEY")
+    judging.add_argument(
+        "--judge_rubric", metavar="TEXT", help="what makes an answer better (default: correct and clear)"
+    )
     own = parser.add_argument_group("with no --task, or with classification or extraction")
     own.add_argument("--split", help="the split of a Hub dataset or a folder (default: test)")
     add_reading_flags(own)
@@ -77,15 +87,21 @@ def main(argv: list[str]) -> int:
 
 @across_ranks()
 def _run(args: argparse.Namespace) -> JsonDict:
+    request = eval_request(args, [name for name in (args.model, args.second) if name])
+
+    from morph_trl.pipeline.evaluate import evaluate_saved
+
+    return evaluate_saved(request)
+
+
+def eval_request(args: argparse.Namespace, models: list[str]) -> "EvalRequest":
+    """From those of `eval`'s flags that `args` has."""
     for flag in WITHOUT_TASK if args.task and args.task not in TABLE_TASKS else ():
-        if getattr(args, flag):
+        if getattr(args, flag, None):
             raise MorphError(f"--{flag} has no effect with --task. Leave it out.")
 
-    from morph_trl.pipeline.evaluate import EvalRequest, evaluate_saved
+    from morph_trl.pipeline.evaluate import EvalRequest
 
-    given: JsonDict = vars(args) | {
-        "models": [name for name in (args.model, args.second) if name],
-        "task_options": task_options(args.task_options, test_data=args.data),
-        "reading": reading_options(args),
-    }
-    return evaluate_saved(EvalRequest(**{option.name: given[option.name] for option in fields(EvalRequest)}))
+    options = task_options(args.task_options, test_data=args.data)
+    given: JsonDict = vars(args) | {"models": models, "task_options": options, "reading": reading_options(args)}
+    return EvalRequest(**{option.name: given[option.name] for option in fields(EvalRequest) if option.name in given})

@@ -21,7 +21,7 @@ BAR_WIDTH = 40
 _METHOD_NAMES = [name for name, method in METHODS.items() if not method.feature]
 # The training flags that apply to some dataset types only.
 _FLAG_TYPES = {
-    "max_length": (DatasetType.SUPERVISED, DatasetType.PREFERENCE),
+    "max_length": (DatasetType.SUPERVISED, DatasetType.PREFERENCE, DatasetType.UNPAIRED),
     "truncation_mode": (DatasetType.SUPERVISED, DatasetType.PREFERENCE),
     "dataset_text_field": (DatasetType.SUPERVISED,),
     "completion_only_loss": (DatasetType.SUPERVISED,),

@@ -16,6 +16,8 @@ COMMANDS = {
     "eval": ("evaluate:main", "generate and score, or compare two models"),
     "predict": ("predict:main", "answer for every row of a file"),
     "serve": ("serve:main", "answer requests in OpenAI's protocol"),
+    "sweep": ("compare:sweep", "train under several settings, and choose on validation rows"),
+    "compare": ("compare:compare", "rank any number of runs, with their settings and their cost"),
     "score": ("score:main", "score completions that exist already"),
     "mine": ("mine:main", "sample, score, and write preference pairs, SFT rows or labelled answers"),
     "experts": ("experts:experts", "show how a mixture of experts routes its tokens"),
@@ -45,5 +47,5 @@ def main(argv: list[str] | None = None) -> int:
     command = parser.parse_args(argv[:1]).command
     target, options = ("train:main", {"method": command}) if command in METHODS else (COMMANDS[command][0], {})
     # Training handles Ctrl-C itself and raises SystemExit, so a script that calls it stops on an interrupt either way.
-    trains = command in (*METHODS, "morph", "run")
+    trains = command in (*METHODS, "morph", "run", "sweep")
     return exit_status(lambda: resolve_name(f"morph_trl.cli.{target}")(argv[1:], **options), from_python and trains)

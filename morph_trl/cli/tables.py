@@ -35,6 +35,12 @@ def show_evaluation(result: JsonDict) -> None:
         print(f"{name} signature: {signature}")
     if baseline:
         print(f"Ranges are 95% intervals.\n{result['conclusion']}")
+    if "margin_rose" in result:
+        print(f"The margin rose on {with_interval(result['margin_rose'])} of the pairs, where chance is 0.5.")
+    if "win_rate" in result:
+        from morph_trl.evaluation.win_rate import win_rate_line
+
+        print(win_rate_line(result["win_rate"]))
     for line in baseline_lines(result.get("simple_baselines", {})):
         print(printable(line))
     for name, table in result.get("tables", {}).items():

@@ -12,7 +12,7 @@ from morph_trl.data.chat import Chat, TurnEnding, adapt_chat, as_messages, templ
 from morph_trl.data.coverage import SpecialTokens, coverage_warnings
 from morph_trl.data.hooks import attached_digests, data_features, normalize_row
 from morph_trl.data.masks import IGNORE, MarkedText, has_prefill, is_answer, mark_chat, render_prompt, tokenize
-from morph_trl.data.problems import BrokenRow
+from morph_trl.data.problems import BrokenRow, quote
 from morph_trl.data.reasoning import keyed_reasoning
 from morph_trl.data.segments import Segmenter, segmenter_for
 from morph_trl.data.settings import Settings
@@ -94,11 +94,13 @@ def question_digest(row: Row, text_field: str, attached: bool = True) -> int:
 class RowEncoder:
     """Encodes batches of rows. Training, the collator and `inspect` all use it.
 
-    `form` comes from `form_of`. With `wrap`, plain-string prompts become a user turn.
+    `form` comes from `form_of`. With `wrap`, plain-string prompts become a user turn. With `labelled`, a row has a
+    `label`, and becomes its last answer and all that comes before it.
     """
 
-    def __init__(self, tokenizer: Tokenizer, form: str, settings: Settings, wrap: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, form: str, settings: Settings, wrap: bool, labelled: bool = False) -> None:
         self.tokenizer, self.form, self.settings, self.wrap = tokenizer, form, settings, wrap
+        self.labelled = labelled
         self.features = data_features([placement.column for placement in settings.media])
         self._ending: TurnEnding | None = None
         self._special = SpecialTokens(tokenizer)
@@ -114,6 +116,8 @@ class RowEncoder:
             texts.append([])
             try:
                 texts[-1] = self._mark(row, example)
+                for text in texts[-1] if self.labelled else ():
+                    del text.spans[:-1]
             except _LeftOut as reason:
                 example.leave_out(*reason.args)
             except MorphError as error:
@@ -135,6 +139,10 @@ class RowEncoder:
                 self._finish_pair(example, sequences)
             else:
                 self._finish(example, *(sequences[0] if sequences else self._given_tokens(row)))
+            if self.labelled and not example.left_out:
+                ids, labels = sequences[0]  # whole, as for a pair: TRL's collator truncates
+                start = next(index for index, label in enumerate(labels) if label != IGNORE)
+                example.ids = {"prompt_ids": ids[:start], "completion_ids": [x for x in labels if x != IGNORE]}
         return examples
 
     # Rows to text with trained spans
@@ -144,7 +152,9 @@ class RowEncoder:
             return self._mark_pair(row, example)
         if self.form == "prompt":
             return [self._mark_prompt(row, example)]
-        if row.get("label") is False or row.get("correct") is False:
+        if self.labelled and row["label"] not in (True, False):
+            raise MorphError(f"`label` must be true or false, not {quote(row['label'])}")
+        if not self.labelled and (row.get("label") is False or row.get("correct") is False):
             if not self.settings.keep_wrong:
                 raise _LeftOut("bad_label", "the answer is labelled as bad")
             example.notes["wrong"] = "the answer is labelled as bad, and trains the verifier only"
@@ -196,7 +206,9 @@ class RowEncoder:
         return chat
 
     def _mark_pair(self, row: Row, example: EncodedRow) -> list[MarkedText]:
-        prompt, chosen, rejected = _split_pair(row)
+        prompt, chosen, rejected = split_pair(row)
+        if isinstance(chosen, str) and chosen == rejected and "prompt" not in row:
+            raise _LeftOut("equal", "the chosen and rejected answers are the same")
         sides = [
             self._mark_answer(row, prompt, answer, f"{name} answer", example)
             for name, answer in (("chosen", chosen), ("rejected", rejected))
@@ -322,7 +334,7 @@ def _sharegpt_system(row: Row) -> list[Message]:
     return [{"role": "system", "content": row["system"]}] if row.get("conversations") and row.get("system") else []
 
 
-def _split_pair(row: Row) -> tuple[Json, Json, Json]:
+def split_pair(row: Row) -> tuple[Json, Json, Json]:
     """A pair's prompt, chosen and rejected. An implicit prompt is the common prefix of the two sides, as in TRL."""
     prompt = row["prompt"] if "prompt" in row else row.get("conversations")
     if isinstance(prompt, list):
@@ -333,8 +345,6 @@ def _split_pair(row: Row) -> tuple[Json, Json, Json]:
     if isinstance(chosen, str) and isinstance(rejected, str):
         if "prompt" in row or prompt is not None:
             return prompt, chosen, rejected
-        if chosen == rejected:
-            raise _LeftOut("equal", "the chosen and rejected answers are the same")
         shared = commonprefix([chosen[:-1], rejected[:-1]]).removesuffix(" ")
         return shared, chosen[len(shared) :], rejected[len(shared) :]
     good: list[Message] = as_messages(chosen, "assistant")

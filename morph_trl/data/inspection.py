@@ -58,6 +58,7 @@ def inspect_reading(
     """The report as JSON, with `show` examples. `rewards` are the reward functions, if the method has any."""
     method, problems, unused = data_method(method), list(reading.problems), UnusedNames()
     summary, examples = Summary(method.name, "", "none", settings.max_length), []
+    reading = reading.unpaired() if method.labelled else reading
     if len(reading.dataset):
         prepared, summary = survey(
             reading.dataset, tokenizer, method, settings, locate=reading.locate, eval_dataset=eval_dataset
@@ -114,6 +115,11 @@ def _example(tokenizer: Tokenizer, row: Row, method: Method, settings: Settings)
     elif method.generates:
         ids = encode_prompt(tokenizer, row["prompt"], row.get("tools"), row.get("chat_template_kwargs"))
         sequences = {"prompt": decode_spans(tokenizer, ids, [IGNORE] * len(ids))}
+    elif method.labelled:
+        prompt, ids = row["prompt_ids"], (row["prompt_ids"] + row["completion_ids"])[settings.window]
+        sequences = {
+            "good" if row["label"] else "bad": decode_spans(tokenizer, ids, [IGNORE] * len(prompt) + ids[len(prompt) :])
+        }
     else:
         prompt, window = row["prompt_ids"], settings.window
         sequences = {

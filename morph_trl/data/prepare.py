@@ -44,6 +44,7 @@ BATCH = 256
 _OUTPUT_COLUMNS = {
     DatasetType.SUPERVISED: ("input_ids", "labels"),
     DatasetType.PREFERENCE: ("prompt_ids", "chosen_ids", "rejected_ids"),
+    DatasetType.UNPAIRED: ("prompt_ids", "completion_ids"),
     DatasetType.PROMPT_ONLY: ("prompt_ids",),
 }
 # By form, the columns that TRL's collators read besides the tokens.
@@ -71,7 +72,8 @@ def prepare(
 
     Returns:
         The usable rows and their `Summary`. Supervised rows have `input_ids` and `labels`, and pairs `prompt_ids`,
-            `chosen_ids` and `rejected_ids`. Prompt-only rows keep `prompt` and the columns for rewards.
+            `chosen_ids` and `rejected_ids`. Labelled rows have `prompt_ids`, `completion_ids` and `label`.
+            Prompt-only rows keep `prompt` and the columns for rewards.
 
     Raises:
         MorphError: If a row is broken and `skip_broken` is off, or if no row is left.
@@ -106,6 +108,7 @@ def survey(
     method = data_method(method)
     encoder, summary = _make_encoder(rows, tokenizer, method, settings)
     carried = [column for column in (*_CARRIED.get(encoder.form, ()), *settings.carried) if column in rows[0]]
+    carried += ["label"] * method.labelled
     batches = _BatchEncoder(encoder, _OUTPUT_COLUMNS[method.dataset_type], carried)
     columns = [*batches.outputs, *carried]
 
@@ -171,7 +174,7 @@ def _make_encoder(
     summary.notes = [note for note, applies in notes.items() if applies]
     if form == "tokens" and "labels" in rows[0] and settings.completion_only_loss is not None:
         summary.notes.append("the rows are tokenised already: their labels are used as given")
-    return RowEncoder(tokenizer, form, settings, wrap), summary
+    return RowEncoder(tokenizer, form, settings, wrap, method.labelled), summary
 
 
 @dataclass
@@ -267,7 +270,7 @@ def _cache_key(dataset: Dataset, encoder: RowEncoder) -> str:
     settings = replace(encoder.settings, num_proc=None, skip_broken=False, template=None)
     tokens = (vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens, sample)
     rows = (dataset._fingerprint, [feature.fingerprint(dataset, settings) for feature in encoder.features])
-    return f"{row_hash((rows, encoder.form, encoder.wrap, settings, tokens, code_digest())):016x}"
+    return f"{row_hash((rows, encoder.form, encoder.wrap, encoder.labelled, settings, tokens, code_digest())):016x}"
 
 
 def _eval_questions(eval_dataset: Rows | dict[str, Rows] | None, settings: Settings) -> np.ndarray:

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import datasets
 import numpy as np
@@ -17,6 +17,7 @@ from morph_trl.data.layouts.schema import ExactJson
 from morph_trl.data.problems import Problem
 from morph_trl.data.settings import kind_of
 from morph_trl.data.sources import GUESSED_ENCODING, DataSource
+from morph_trl.data.unpaired import unpaired
 from morph_trl.data.unused import log_unused_in_reading
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
@@ -49,6 +50,13 @@ class ReadResult:
         """The file and line of a row of `dataset`."""
         file, line = self._places[index]
         return self._files[file], int(line)
+
+    def unpaired(self) -> "ReadResult":
+        """With each pair as two labelled rows."""
+        if self.kind != "preference":
+            return self
+        doubled = {"dataset": unpaired(self.dataset), "_places": self._places.repeat(2, 0)}
+        return replace(self, kind="unpaired", rows=self.rows + len(self.dataset), **doubled)
 
     def check(self) -> None:
         """Raise MorphError, listing the first causes, if there is an error or there are no rows."""

@@ -13,6 +13,7 @@ _REQUIRED_COLUMNS = {
     DatasetType.SUPERVISED: "`messages`, `prompt` and `completion`, or `{text}`",
     DatasetType.PREFERENCE: "`chosen` and `rejected`, usually with a `prompt`",
     DatasetType.PROMPT_ONLY: "a `prompt`",
+    DatasetType.UNPAIRED: "a `label` beside `messages`, or beside `prompt` and `completion`; or pairs",
 }
 # The first method of each dataset type: it names that type in messages, and is the default for such data.
 DEFAULT_METHODS = {type_: next(m for m in METHODS.values() if m.dataset_type is type_) for type_ in _REQUIRED_COLUMNS}
@@ -96,7 +97,7 @@ def kind_of(column_names: Iterable[str] | None) -> str | None:
 def form_of(columns: Collection[str], method: Method | str, text_field: str = "text") -> str:
     """Which of these columns `method` trains on.
 
-    Returns "tokens", "prompt_completion", "messages" or "text" for supervised data, else "preference" or "prompt".
+    Returns "tokens", "prompt_completion", "messages" or "text" for data with answers, else "preference" or "prompt".
     """
     method, names = data_method(method), set(columns)
     pair, text_chosen = {"chosen", "rejected"} <= names, text_field != "text" and text_field in names
@@ -109,6 +110,10 @@ def form_of(columns: Collection[str], method: Method | str, text_field: str = "t
         },
         DatasetType.PREFERENCE: {"preference": pair},
         DatasetType.PROMPT_ONLY: {"prompt": "prompt" in names},
+        DatasetType.UNPAIRED: {
+            "prompt_completion": {"prompt", "completion", "label"} <= names,
+            "messages": {"messages", "label"} <= names,
+        },
     }
     for form, fits in forms[method.dataset_type].items():
         if fits:

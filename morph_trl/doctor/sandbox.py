@@ -33,9 +33,10 @@ NO_FAST_PATH = "Switch off the fast path: `--fast_path false`, or MORPH_TRL_FAST
 # Of unequal lengths and with a common start, so that a batch has padding and a shared prefix.
 QUESTIONS = [f"What is the sum of {' and '.join(map(str, range(7, 7 + n)))}?" for n in (2, 5, 3, 7)]
 ANSWERS = [f"Add {n} numbers, one by one.\n#### {sum(range(7, 7 + n))}" for n in (2, 5, 3, 7)]
-_COLUMNS = {
+_COLUMNS: dict[DatasetType, JsonDict] = {
     DatasetType.SUPERVISED: {"completion": ANSWERS},
     DatasetType.PREFERENCE: {"chosen": ANSWERS, "rejected": ["I cannot say."] * len(ANSWERS)},
+    DatasetType.UNPAIRED: {"completion": ANSWERS, "label": [True, False, False, True]},
     DatasetType.PROMPT_ONLY: {},
 }
 _NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}

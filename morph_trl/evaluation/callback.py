@@ -39,7 +39,10 @@ class EvaluationCallback(TrainerCallback):
 
     Attributes:
         last: The latest evaluation, or None before the first.
+        with_loss: With no task, whether it has each row's loss and preference too. The trainer logs its own loss.
     """
+
+    with_loss = False
 
     def __init__(
         self,
@@ -90,8 +93,8 @@ class EvaluationCallback(TrainerCallback):
         with across_ranks(self.trainer.accelerator), self.trainer.accelerator.autocast():
             if not isinstance(self.task, References):
                 self.last = evaluate(model, tokenizer, self.task, self.rows, **vars(self.decoding), ablations=ablations)
-            elif self.rows:  # plain text has no prompts, and the trainer gives its loss
-                self.last = self.task.evaluate(model, tokenizer, self.decoding, loss=False, ablations=ablations)
+            elif self.rows or self.with_loss:  # plain text has no prompts, and the trainer gives its loss
+                self.last = self.task.evaluate(model, tokenizer, self.decoding, self.with_loss, ablations)
         found = {f"eval_{name}": entry["value"] for name, entry in (self.last.metrics if self.last else {}).items()}
         if added := {name: value for name, value in found.items() if name not in metrics}:
             metrics.update(added)

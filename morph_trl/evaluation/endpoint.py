@@ -15,7 +15,11 @@ CONCURRENT_REQUESTS = 8
 TIMEOUT = (10, 300)  # seconds: to connect, and to wait for the reply
 # Waits 0, 1, 2, 4 and 8 seconds, or as long as the server's `Retry-After` says.
 RETRY = Retry(
-    5, backoff_factor=0.5, status_forcelist=(408, 429, 500, 502, 503, 504), allowed_methods=None, raise_on_status=False
+    5,
+    backoff_factor=0.5,
+    status_forcelist=(408, 409, 429, 500, 502, 503, 504),
+    allowed_methods=None,
+    raise_on_status=False,
 )
 
 
@@ -40,13 +44,16 @@ class Endpoint:
 
     def replies(self, conversations: Sequence[list[Message]]) -> Iterator[str]:
         """The greedy reply to each, in order. A refusal, which has no content, gives ""."""
+        # No token limit: servers disagree on whether it is called `max_tokens` or `max_completion_tokens`.
+        return (text for text, _ in self.answers([{"messages": turns, "temperature": 0} for turns in conversations]))
+
+    def answers(self, bodies: Sequence[JsonDict]) -> Iterator[tuple[str, bool]]:
+        """For each request's body, the reply and whether it ended by itself."""
         with requests.Session() as session, ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
             session.mount(self.url, HTTPAdapter(max_retries=RETRY))
-            yield from pool.map(lambda messages: self._reply(session, messages), conversations)
+            yield from pool.map(lambda body: self._reply(session, {"model": self.model, **body}), bodies)
 
-    def _reply(self, session: requests.Session, messages: list[Message]) -> str:
-        # No token limit: servers disagree on whether it is called `max_tokens` or `max_completion_tokens`.
-        body: JsonDict = {"model": self.model, "messages": messages, "temperature": 0}
+    def _reply(self, session: requests.Session, body: JsonDict) -> tuple[str, bool]:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         try:
             response = session.post(self.url, json=body, headers=headers, timeout=TIMEOUT, allow_redirects=False)
@@ -55,10 +62,11 @@ class Endpoint:
         if response.status_code != requests.codes.ok:
             raise MorphError(f"{self.url} answered {response.status_code}: {self._excerpt(response)}")
         try:
-            content = response.json()["choices"][0]["message"].get("content")
+            choice = response.json()["choices"][0]
+            content, ended = choice["message"].get("content"), choice.get("finish_reason") in ("stop", None)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise MorphError(f"{self.url} did not answer with a chat completion: {self._excerpt(response)}") from error
-        return content if isinstance(content, str) else ""
+        return content if isinstance(content, str) else "", ended
 
     def _excerpt(self, response: requests.Response) -> str:
         return printable((response.text.replace(self._key, "***") if self._key else response.text)[:300])

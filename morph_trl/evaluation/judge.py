@@ -6,7 +6,7 @@ import os
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import datasets
@@ -29,6 +29,7 @@ from morph_trl.utils.logging import logger, printable
 API_KEY = "JUDGE_API_KEY"  # not OPENAI_API_KEY, which someone else's recipe could then send to any URL
 CACHE_VERSION = 1
 _REPLY_TOKENS = 64
+Ask = Callable[[list[str]], list[str]]  # questions to replies
 
 
 class LocalJudge:
@@ -57,6 +58,19 @@ class LocalJudge:
         return (text_and_end(tokenizer, next(generated), stops)[0] if fit else "" for fit in fits)
 
 
+def open_judge(model: str, url: str | None, trust_remote_code: bool) -> Ask:
+    """The arguments are those of `judge_reward`. No weights load and no request is sent before it is asked."""
+    if url:
+        endpoint = Endpoint(url, model, os.environ.get(API_KEY))
+        identity = f"{endpoint.url} {model}"
+
+        def ask(questions: Sequence[str]) -> Iterator[str]:
+            return endpoint.replies([[{"role": "user", "content": question}] for question in questions])
+    else:
+        ask, identity = LocalJudge(model, trust_remote_code).replies, f"{model} {fingerprint(model)}"
+    return partial(_cached, ask, identity)
+
+
 def judge_reward(
     model: str, rubric: str, *, url: str | None = None, trust_remote_code: bool = False
 ) -> Callable[..., list[float | None]]:
@@ -73,20 +87,12 @@ def judge_reward(
     """
     if not isinstance(rubric, str) or not rubric.strip():
         raise MorphError("A judge needs a rubric: a few sentences on what a good response is.")
-    if url:
-        endpoint = Endpoint(url, model, os.environ.get(API_KEY))
-        identity = f"{endpoint.url} {model}"
-
-        def ask(questions: Sequence[str]) -> Iterator[str]:
-            return endpoint.replies([[{"role": "user", "content": question}] for question in questions])
-    else:
-        ask, identity = LocalJudge(model, trust_remote_code).replies, f"{model} {fingerprint(model)}"
-    warned = False
+    ask, warned = open_judge(model, url, trust_remote_code), False
 
     def judge(prompts: Sequence[Completion], completions: Sequence[Completion], **_: object) -> list[float | None]:
         nonlocal warned
         questions = [judge_question(rubric, *pair) for pair in zip(prompts, completions, strict=True)]
-        replies = _cached(ask, identity, questions)
+        replies = ask(questions)
         scores = list(map(read_score, replies))
         if None in scores and not warned:
             warned, reply = True, printable(replies[scores.index(None)][:200])

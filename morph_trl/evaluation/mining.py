@@ -104,7 +104,7 @@ class Miner:
 
     def check(self, model: Model, tokenizer: Tokenizer) -> Signal:
         """Log whether the first prompts' samples give anything to learn from. `run` uses those samples."""
-        tokenizer, n = with_template(tokenizer, self.task.template), self.decoding.samples
+        tokenizer, n = self._templated(tokenizer), self.decoding.samples
         indices = range(len(self.batches))[: ceil(CHECKED_PROMPTS / len(self.batches[0]))]
         rows = [row for index in indices for row in self.batches[index]]
         with self._sampling(model):
@@ -118,6 +118,9 @@ class Miner:
         signal = Signal.of(groups, greedy_scores, sum(not sample["finished"] for sample in sampled) / len(sampled))
         self.warnings = signal.log("max_new_tokens", needs_contrast=self.format == "dpo")
         return signal
+
+    def _templated(self, tokenizer: Tokenizer) -> Tokenizer:
+        return with_template(tokenizer, self.task.template)
 
     def _sampling(self, model: Model) -> AbstractContextManager[None]:
         return keeping_packed_weights(model, len(self.batches[0]) * self.decoding.samples)
@@ -134,7 +137,7 @@ class Miner:
         if done:
             logger.info(f"{self.journal.counts['prompts']:,} prompts are mined already; continuing after them.")
         if not self.complete:
-            tokenizer = with_template(tokenizer, self.task.template)
+            tokenizer = self._templated(tokenizer)
         self.journal.open()
         total, width, hidden = len(self.batches), shard_count(), None if is_main_process() else True
         with (

@@ -22,6 +22,7 @@ from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
 from morph_trl.utils.types import Json, Row, Tokenizer
 
+Escape = Callable[[Json], Json]
 _ANSWERS = {*RESPONSES, *GOLD, *LABELS}
 
 
@@ -32,7 +33,7 @@ def language_tags(tokenizer: Tokenizer) -> list[str]:
     return [token for token in added if token not in named and re.fullmatch(f"<{LANGUAGE}>", token)]
 
 
-def text_escaper(tokenizer: Tokenizer) -> Callable[[Json], Json]:
+def text_escaper(tokenizer: Tokenizer) -> Escape:
     """A function that makes special tokens plain text in every string of a JSON value."""
     escape = special_token_escaper(tokenizer, language_tags(tokenizer))
 
@@ -64,15 +65,16 @@ class RecordPrompts:
     """Builds each record's row. A record's own answer is never part of it.
 
     Args:
+        escape: From `text_escaper`.
         columns: The user's, which win over those of the `job`.
         first: The source's first records, which show its columns.
         raw: Whether the model was trained on strings, with no template.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, job: Job, columns: dict[str, str], first: list[Record], source: str, raw: bool
+        self, escape: Escape, job: Job, columns: dict[str, str], first: list[Record], source: str, raw: bool
     ) -> None:
-        self.job, self.raw, self.escape = job, raw, text_escaper(tokenizer)
+        self.job, self.raw, self.escape = job, raw, escape
         found = survey([flat(record.data) if job.task else record.data for record in first])
         names = {fold(column.name) for column in found}
         # A file of new rows lacks the target, so only the mappings of columns that it has apply.

@@ -16,7 +16,7 @@ from morph_trl.data.attachments import ATTACHMENTS
 from morph_trl.data.chat import as_messages, template_kwargs
 from morph_trl.data.examples import RowEncoder, row_hash
 from morph_trl.data.hooks import normalize_row
-from morph_trl.data.masks import IGNORE
+from morph_trl.data.masks import IGNORE, encode
 from morph_trl.data.settings import Settings
 from morph_trl.data.summary import PHRASES
 from morph_trl.data.templates import TEMPLATES, apply_template, is_named, wraps_prompts
@@ -31,6 +31,7 @@ from morph_trl.evaluation.hooks import (
     model_inputs,
 )
 from morph_trl.evaluation.measures import VERIFIER
+from morph_trl.evaluation.preferences import Loss, match_rivals, preference_metrics
 from morph_trl.evaluation.ranks import shard_and_gather
 from morph_trl.evaluation.results import Evaluation
 from morph_trl.evaluation.running import generate_and_grade, load_verifier
@@ -53,6 +54,7 @@ class References(Task):
     Attributes:
         examples: The rows in SFT's format, for the loss.
         questions: For each example, the `prompt` and `reference` of its last answer; None if it has no answer in text.
+        rivals: By an example's index, a worse answer in the same format: a pair's rejected side, or a row labelled bad.
         labelled: The answers that have a correctness label, for a verifier to score.
         metric_names: `exact_match` and `chrf`, the headline first.
     """
@@ -85,6 +87,7 @@ class References(Task):
         features = evaluation_features(feature_names(options, tokenizer=tokenizer, rows=self.examples), options)
         for feature in features:
             self.examples = feature.prepare_rows(tokenizer, self, self.examples)
+        self.rivals = self._find_rivals(rows, good, wrap)
         answers = list(map(_last_answer, self.examples))
         longest = self._match_training([answer for answer in answers if answer])
         self.questions = [answer and _question(answer) for answer in answers]
@@ -94,6 +97,15 @@ class References(Task):
         self.max_new_tokens = min(longest * 3 // 2 + 8, MAX_NEW_TOKENS_CAP)
         for feature in features:
             feature.setup_references(self)
+
+    def _find_rivals(self, rows: list[Row], good: list[Row], wrap: bool) -> dict[int, Row]:
+        rivals = {index: row | {"chosen": row["rejected"]} for index, row in enumerate(good) if row.get("rejected")}
+        rivals = rivals or match_rivals(good, [row for row in rows if _label(row) is False])
+        examples = [_sft_example(row, wrap) for row in rivals.values()]
+        names = feature_names(self.options, tokenizer=self.trained_tokenizer, rows=examples)
+        for feature in evaluation_features(names, self.options) if examples else ():
+            examples = feature.prepare_rows(self.trained_tokenizer, self, examples)
+        return dict(zip(rivals, examples, strict=True))
 
     def _has_exact_answers(self) -> bool:
         """Whether the answers are short, or come from a small set, as labels do: a near miss is then simply wrong."""
@@ -196,7 +208,17 @@ class References(Task):
         for row in rows if loss else []:
             row["metrics"]["loss"], row["loss_tokens"] = losses.get(row["prompt_id"], (None, 0))
         rows.sort(key=lambda row: row["prompt_id"])
-        return Evaluation(rows, asdict(decoding) if prompted_ids else {}, self._score_labelled(model, tokenizer))
+        settings, labelled = asdict(decoding) if prompted_ids else {}, self._score_labelled(model, tokenizer)
+        if loss and self.rivals:
+            worse = self.losses(model, tokenizer, list(self.rivals.values()))
+            rivals = {index: worse.get(place) for place, index in enumerate(self.rivals)}
+            for row in rows:
+                row["metrics"] |= preference_metrics(losses.get(row["prompt_id"]), rivals.get(row["prompt_id"]))
+                row["metrics"]["length"] = (
+                    len(encode(tokenizer, [row["completion"]])[0]) if row["finished"] is not None else None
+                )
+            settings |= {} if labelled else {"metric": "preference"}  # a verifier has its own verdict
+        return Evaluation(rows, settings, labelled)
 
     def _score_labelled(self, model: Model, tokenizer: Tokenizer) -> list[Row]:
         """The labelled answers, right and wrong, as the model's verifier scores them. Empty if it has none."""
@@ -213,12 +235,13 @@ class References(Task):
             for row, score in zip(self.labelled, scores, strict=True)
         ]
 
-    def losses(self, model: Model, tokenizer: Tokenizer) -> dict[int, tuple[float, int]]:
-        """For each row index, the mean loss over the tokens that SFT would train, and their number."""
-        form = next((name for name in ("text", "messages") if name in self.examples[0]), "prompt_completion")
+    def losses(self, model: Model, tokenizer: Tokenizer, examples: list[Row] | None = None) -> dict[int, Loss]:
+        """By an example's index, the mean loss over the tokens that SFT would train, and their number."""
+        examples = examples or self.examples
+        form = next((name for name in ("text", "messages") if name in examples[0]), "prompt_completion")
         context = context_length(model)
         encoder = RowEncoder(tokenizer, form, Settings(max_length=context), wrap=False)
-        encoded = encoder(model_inputs(model, tokenizer, self.examples))
+        encoded = encoder(model_inputs(model, tokenizer, examples))
         for kind, count in Counter(e.left_out or "cut" for e in encoded if e.left_out or "cut" in e.notes).items():
             fate = "counted as far as they fit" if kind == "cut" else "left out"
             logger.warning(f"In the loss, {fate}: {count:,} rows {PHRASES[kind]} (the model's context: {context}).")
@@ -228,7 +251,7 @@ class References(Task):
         def compute(places: list[int]) -> list[float]:
             return shard_and_gather(partial(sequence_log_probs, model), [encoded[kept[place]].ids for place in places])
 
-        rows, features = [self.examples[index] for index in kept], evaluation_features(feature_names(model=model))
+        rows, features = [examples[index] for index in kept], evaluation_features(feature_names(model=model))
         with mixed_dtype_autocast(model):
             totals = next(filter(None, (feature.log_probs(model, rows, compute) for feature in features)), None)
             totals = totals or (compute(list(range(len(kept)))) if kept else [])

@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
 
+import numpy as np
+
 from morph_trl.evaluation.files import json_lines, write_output
 from morph_trl.evaluation.intervals import interval, paired_interval, paired_percentile_interval, percentile_interval
 from morph_trl.evaluation.measures import Measure, SetMeasure, measures
@@ -188,6 +190,17 @@ def conclusion(differences: dict[str, JsonDict], before: str, after: str) -> str
 def ablation_rows(report: JsonDict) -> list[tuple[str, JsonDict]]:
     """A label and an entry for each ablation in an `Evaluation.latents`."""
     return resolve_name(FUNCTIONS["ablation_rows"])(report)
+
+
+def lower_is_better(metric: str) -> bool:
+    return metric in _LOWER_IS_BETTER
+
+
+def share_risen(before: Evaluation, after: Evaluation, metric: str) -> JsonDict | None:
+    """The share of the prompts on which a row's `metric` has risen, with its interval. No change counts half."""
+    old, new = ({row["prompt_id"]: row["metrics"].get(metric) for row in side.rows} for side in (before, after))
+    signs = [np.sign(new[i] - old[i]) for i in old.keys() & new.keys() if old[i] is not None and new[i] is not None]
+    return interval(float(np.mean(signs) + 1) / 2, (np.array(signs) + 1) / 2, 1.0) if signs else None
 
 
 def table_title(name: str) -> str:

@@ -19,6 +19,7 @@ _METHODS = {
     "sft": "supervised fine-tuning (SFT)",
     "dpo": "direct preference optimisation (DPO)",
     "grpo": "group relative policy optimisation (GRPO)",
+    "kto": "Kahneman-Tversky optimisation (KTO)",
     "latent": "latent reasoning",
     "prune": "pruning of experts",
     "export": "export as a plain model",

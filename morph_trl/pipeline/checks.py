@@ -81,6 +81,7 @@ def _check_training(step: Step, model: ModelInfo | None, mined: str | None, fold
             model = replace(model, components=inputs.components)
         else:
             other_type = METHODS[FORMATS[mined]].dataset_type is not stage.method.dataset_type
+            other_type &= not (stage.method.labelled and mined != "sft")
             if other_type or stage.data.dataset_name or stage.data.pretrain:
                 raise MorphError(
                     f"The `mine` before it writes rows for a {FORMATS[mined]} stage with no data of its own."
@@ -88,7 +89,7 @@ def _check_training(step: Step, model: ModelInfo | None, mined: str | None, fold
             check_options(stage)
         for feature in stage_features(stage, also=model.features):
             model = feature.predict(model, mined)
-    if mined == "labelled" and "verifier" not in model.components:
+    if mined == "labelled" and stage.method.supervised and "verifier" not in model.components:
         raise MorphError(
             "The `mine` before it labels answers for a verifier, and this stage trains none. Give it "
             "`components: verifier`, and a `start_from` that is not an adapter without one."

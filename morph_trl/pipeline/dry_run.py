@@ -1,7 +1,8 @@
 """`--dry_run`: a run's peak memory and time, predicted from a few real steps. Nothing is written to `output_dir`.
 
-The first step warms up. The second takes the heaviest batch that the run is likely to meet, with its longest row, for
-the memory. The others each take rows of every length, for the time.
+The first step warms up. The next two are for the memory: the lightest batch that the run is likely to meet, whose
+activations a CPU's allocator keeps, and then the heaviest, with the longest row. The others each take rows of every
+length, for the time.
 """
 
 import math
@@ -37,7 +38,7 @@ from morph_trl.trainers.base import MorphTrainer
 from morph_trl.utils.logging import logger, without_warnings
 from morph_trl.utils.types import JsonDict
 
-_TIMED_ROUNDS, _ENOUGH_ROUNDS, _ENOUGH_SECONDS = 8, 3, 20
+_UNTIMED_ROUNDS, _TIMED_ROUNDS, _ENOUGH_ROUNDS, _ENOUGH_SECONDS = 3, 8, 3, 20
 _EVAL_ROWS = 32
 _TIGHT = 0.85  # of the available memory
 
@@ -83,16 +84,17 @@ class RunSize:
 
 
 def probe_rows(lengths: np.ndarray, size: RunSize, seed: int) -> np.ndarray:
-    """The indices of each round's rows [rounds, rows]: a typical round, the heaviest, and then typical ones."""
+    """The indices of each round's rows [rounds, rows]: a typical one, the lightest, the heaviest, then typical ones."""
     rng, order, width = np.random.default_rng(seed), np.argsort(lengths, kind="stable"), size.rows
     rounds = max(min(math.ceil(size.steps / size.steps_per_round), len(order) // width), 1)
     batches = rng.permutation(len(order))[: rounds * width].reshape(rounds, -1)
-    heaviest = batches[lengths[batches].sum(1).argmax()].copy()
+    totals = lengths[batches].sum(1)
+    lightest, heaviest = batches[totals.argmin()], batches[totals.argmax()].copy()
     if order[-1] not in heaviest:
         heaviest[lengths[heaviest].argmax()] = order[-1]
     # One row from each of as many strata as a round has rows.
     typical = np.stack([rng.choice(stratum, 1 + _TIMED_ROUNDS) for stratum in np.array_split(order, width)], 1)
-    return np.stack([typical[0], heaviest, *typical[1:]])
+    return np.stack([typical[0], lightest, heaviest, *typical[1:]])
 
 
 class _Stopwatch(TrainerCallback):
@@ -112,7 +114,7 @@ class _Stopwatch(TrainerCallback):
         if args.device.type == "cuda":
             torch.cuda.synchronize()
         self.ends.append(time.perf_counter())
-        timed = np.diff(self.ends)[2:]
+        timed = np.diff(self.ends)[_UNTIMED_ROUNDS:]
         if args.world_size == 1 and len(timed) >= _ENOUGH_ROUNDS and timed.sum() > _ENOUGH_SECONDS:
             control.should_training_stop = True
 
@@ -133,7 +135,7 @@ def dry_run(stage: Stage) -> JsonDict:
             inputs.held_out = held_out.select(np.unique(np.linspace(0, len(held_out) - 1, _EVAL_ROWS).astype(int)))
             evaluations *= len(held_out) / len(inputs.held_out)
         stopwatch = _Stopwatch(math.ceil(size.steps_per_round))
-        _configure_probe(args, folder, stopwatch.steps_per_round * (2 + _TIMED_ROUNDS))
+        _configure_probe(args, folder, stopwatch.steps_per_round * (_UNTIMED_ROUNDS + _TIMED_ROUNDS))
         with _failing_before_the_machine_does(args.device), oom_advice(STARTUP_ADVICE):
             trainer = _probe_trainer(stage, inputs, probe)
             trainer.add_callback(stopwatch)
@@ -161,7 +163,7 @@ def _plan_probe(stage: Stage, inputs: Inputs) -> tuple[RunSize, np.ndarray | Non
     size = RunSize.of(stage, lengths)
     if not isinstance(inputs.train, Dataset):
         logger.info("A stream's longest rows are not known, so its first ones are measured.")
-        return size, None, np.ones(2 + _TIMED_ROUNDS)
+        return size, None, np.ones(_UNTIMED_ROUNDS + _TIMED_ROUNDS)
     rounds = probe_rows(lengths, size, stage.args.seed)
     if stage.method.generates:  # the completions take most of the time, and a step may have several generations
         return size, rounds.repeat(math.ceil(1 / size.steps_per_round), 0).ravel(), np.ones(len(rounds))
@@ -190,9 +192,9 @@ def _configure_probe(args: TrainingArguments, folder: str, steps: int) -> None:
 
 def _training_seconds(stopwatch: _Stopwatch, size: RunSize, weights: np.ndarray, start: float) -> float:
     """From `start` to the run's last step."""
-    first, _, *timed = np.diff(stopwatch.ends)
-    per_round = sum(timed) / weights[2 : 2 + len(timed)].sum()
-    warming = max(first - per_round * weights[0], 0)
+    durations = np.diff(stopwatch.ends)
+    per_round = durations[_UNTIMED_ROUNDS:].sum() / weights[_UNTIMED_ROUNDS : len(durations)].sum()
+    warming = max(durations[0] - per_round * weights[0], 0)
     return stopwatch.ends[0] - start + warming + per_round * size.fill * size.steps / stopwatch.steps_per_round
 
 

@@ -21,12 +21,15 @@ from morph_trl.evaluation.baselines import with_baselines
 from morph_trl.evaluation.completions import Decoding, with_template, with_trained_defaults
 from morph_trl.evaluation.files import check_output, json_lines, write_output
 from morph_trl.evaluation.hooks import EvaluationFeature, FeatureOptions, check_rows, evaluation_features, feature_names
+from morph_trl.evaluation.judge import Ask, open_judge
 from morph_trl.evaluation.mining import Miner
+from morph_trl.evaluation.ranks import broadcast_from_main
 from morph_trl.evaluation.references import References
-from morph_trl.evaluation.results import Evaluation, compare, conclusion
+from morph_trl.evaluation.results import Evaluation, compare, conclusion, share_risen
 from morph_trl.evaluation.rewarded import Rewarded
 from morph_trl.evaluation.running import evaluate
 from morph_trl.evaluation.selection import limit_rows
+from morph_trl.evaluation.win_rate import DEFAULT_RUBRIC, win_rate
 from morph_trl.models import loading
 from morph_trl.models.saved import base_of, fingerprint, saved_components, saved_record, saved_template, start_of
 from morph_trl.pipeline.eval_task import choose_task, warn_of_seen_rows
@@ -78,6 +81,9 @@ class EvalRequest:
     load_in_4bit: bool | None = None
     trust_remote_code: bool = False
     output: str | None = None
+    judge_model: str | None = None
+    judge_url: str | None = None
+    judge_rubric: str | None = None
 
     @property
     def options(self) -> FeatureOptions:
@@ -103,14 +109,8 @@ def evaluate_saved(request: EvalRequest) -> JsonDict:
     names, options = request.models, request.task_options
     if request.output:
         check_output(request.output, [*names, request.verifier, options.get("data"), options.get("test_data")])
-    tokenizers = list(map(request.tokenizer, names))
-    for feature in request.features():
-        feature.check(names)
-    task = choose_task(request, tokenizers[-1])
-    evaluator = _on_task(request, task, tokenizers) if task else evaluator_without_task(request, tokenizers[-1])
-    if not request.task or isinstance(task, TableTask):
-        names = _with_baseline(request, tokenizers[-1], warns=task is None)
-
+    evaluator, names = _prepare(request)
+    judge = _open_judge(request, len(names))
     *others, last = (_evaluate_one(name, evaluator, request) for name in names)
     last = with_baselines(evaluator.task, last)
     result, rows = {"model": names[-1], **last.to_json()}, last.rows
@@ -119,11 +119,51 @@ def evaluate_saved(request: EvalRequest) -> JsonDict:
         difference = compare(first, last)
         result["baseline"] = {"model": names[0], **first.to_json()}
         result |= {"difference": difference, "conclusion": conclusion(difference, *names)}
+        if risen := share_risen(first, last, "margin") if isinstance(evaluator.task, References) else None:
+            result["margin_rose"] = risen
+        if judge:
+            gc.collect()  # the last model makes room for a local judge
+            result["win_rate"] = broadcast_from_main(
+                lambda: win_rate(judge, request.judge_rubric or DEFAULT_RUBRIC, first, last)
+            )
         kept = ("completion", "score", "finished", "metrics")
         rows = [row | {"baseline": {key: old[key] for key in kept}} for old, row in zip(first.rows, rows, strict=True)]
     if request.output:
         write_output(request.output, json_lines(rows))
     return result
+
+
+def evaluate_each(request: EvalRequest) -> list[Evaluation]:
+    """Any number of models on the same rows. The last one's job decides how those are read."""
+    evaluator, names = _prepare(request)
+    return [_evaluate_one(name, evaluator, request) for name in names]
+
+
+def _prepare(request: EvalRequest) -> tuple[Evaluator, list[str]]:
+    """Also returns the models, with any baseline."""
+    tokenizers = list(map(request.tokenizer, request.models))
+    for feature in request.features():
+        feature.check(request.models)
+    task = choose_task(request, tokenizers[-1])
+    evaluator = _on_task(request, task, tokenizers) if task else evaluator_without_task(request, tokenizers[-1])
+    jobs = [job_of(tokenizer) for tokenizer in tokenizers]
+    for name, job in zip(request.models, jobs, strict=True):
+        if job.pattern and job.pattern != jobs[-1].pattern:
+            logger.warning(
+                f"{name} was trained on the prompt {job.pattern!r}, and is asked as {request.models[-1]} is."
+            )
+    adds_base = not request.task or isinstance(task, TableTask) or request.judge_model
+    return evaluator, _with_baseline(request, tokenizers[-1], warns=task is None) if adds_base else request.models
+
+
+def _open_judge(request: EvalRequest, models: int) -> Ask | None:
+    if not request.judge_model:
+        if flag := next((name for name in ("judge_url", "judge_rubric") if getattr(request, name)), None):
+            raise MorphError(f"--{flag} has no effect without --judge_model.")
+        return None
+    if models < 2:
+        raise MorphError("A judge compares two models. Name the other one first, or leave --skip_base out.")
+    return open_judge(request.judge_model, request.judge_url, request.trust_remote_code)
 
 
 def _on_task(request: EvalRequest, task: Task, tokenizers: list[Tokenizer]) -> Evaluator:
@@ -256,17 +296,23 @@ def mine_saved(
     load_in_4bit: bool | None,
     trust_remote_code: bool,
     dry_run: bool = False,
+    checks: bool = True,
     **settings: Any,
 ) -> JsonDict:
-    """Mine with the saved model at `path`, which is not loaded if the job is complete. `settings` are `Miner`'s."""
+    """Mine with the saved model at `path`, which is not loaded if the job is complete. `settings` are `Miner`'s.
+
+    `checks` is whether to measure the reward's signal first.
+    """
     loading.load_tokenizer(path, trust_remote_code=trust_remote_code)  # raises if there is no model
     precision = [f"{key}={value}" for key, value in (("dtype", dtype), ("load_in_4bit", load_in_4bit)) if value]
     miner = Miner(task, output, model_id=" ".join([fingerprint(path), *precision]), **settings)
     check_rows(saved_components(path), (row for batch in miner.batches for row in batch))
     model = tokenizer = None
-    if dry_run or not miner.complete:
+    if checks if dry_run else not miner.complete:
         model, tokenizer = loading.load_model(
             path, dtype=dtype, load_in_4bit=load_in_4bit, trust_remote_code=trust_remote_code
         )
-    signal = {"signal": asdict(miner.check(model, tokenizer))} if dry_run or not miner.journal.batches else {}
+    signal = (
+        {"signal": asdict(miner.check(model, tokenizer))} if checks and (dry_run or not miner.journal.batches) else {}
+    )
     return {"output": output, **({} if dry_run else miner.run(model, tokenizer)), **signal}

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from accelerate import PartialState
@@ -18,6 +19,7 @@ from morph_trl.data.read import checked_dataset, read_source, read_stream
 from morph_trl.data.settings import Settings, default_method
 from morph_trl.data.summary import Locate, Summary
 from morph_trl.data.templates import add_tokens, apply_template, first_rows, is_named, template_name, wraps_prompts
+from morph_trl.data.unpaired import unpaired
 from morph_trl.data.unused import find_unused, reward_columns
 from morph_trl.feature import Components, Rows, RunSetup
 from morph_trl.models.loading import load_tokenizer
@@ -32,6 +34,9 @@ from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
 from morph_trl.utils.paths import is_local
 from morph_trl.utils.types import Kwargs
+
+if TYPE_CHECKING:
+    from morph_trl.tasks import Task
 
 TEXT_COLUMNS = ("text", "messages", "prompt", "completion", "chosen")
 
@@ -188,20 +193,29 @@ def read_training_rows(stage: Stage, mined: str | None = None) -> tuple[Rows, Lo
     if task is not None and data.pretrain:
         return Dataset.from_dict({"text": task.documents("train")}), None, []
     if task is not None and not mined and stage.rows_from_task:
-        return task.pairs("train") if stage.method.paired else task.rows("train"), None, []
+        return _task_rows(stage, task, "train"), None, []
     if not (source := mined or data.dataset_name):
         raise MorphError("Name the data, with `dataset_name` or `task`.")
     options = _reading_options(stage, data.dataset_train_split)
     if data.dataset_streaming:
-        return read_stream(source, **options), None, []
+        return _for_method(stage, read_stream(source, **options)), None, []
     reading = read_source(source, **options)
     if shows_attachments(stage):
         reading = with_files_checked(reading, data.skip_broken)
     reading.check()
+    reading = reading.unpaired() if stage.method.labelled else reading
     notes = [f"{file} was read as {name}" for file, name in reading.encodings.items() if not name.startswith("utf")]
     if skipped := reading.counts["broken"]:
         notes.append(f"skipped while reading: {skipped:,} broken of {reading.rows:,} rows")
     return reading.dataset, reading.locate, notes + [str(problem) for problem in reading.problems[:3]]
+
+
+def _task_rows(stage: Stage, task: "Task", split: str) -> Rows:
+    return _for_method(stage, task.pairs(split)) if stage.method.needs_bad_answers else task.rows(split)
+
+
+def _for_method(stage: Stage, rows: Rows) -> Rows:
+    return unpaired(rows) if stage.method.labelled else rows
 
 
 def _reading_options(stage: Stage, split: str) -> Kwargs:
@@ -214,14 +228,13 @@ def _hold_out_and_sample(stage: Stage, inputs: Inputs) -> np.ndarray | None:
     """Split `inputs.train`. Returns the indices of the rows that stay in it, or None if all do."""
     data, args, rows = stage.data, stage.args, inputs.train
     if stage.task and stage.rows_from_task and args.eval_strategy != "no" and not data.eval_fraction:
-        inputs.held_out = stage.task.pairs("test") if stage.method.paired else stage.task.rows("test")
+        inputs.held_out = _task_rows(stage, stage.task, "test")
     elif args.eval_strategy != "no" and not data.eval_fraction:
         source, options = data.eval_data or data.dataset_name or "", _reading_options(stage, data.dataset_test_split)
         options["config"] = None if is_local(source) else options["config"]
         reading = read_source(source, **options)
-        inputs.held_out = checked_dataset(
-            with_files_checked(reading, data.skip_broken) if shows_attachments(stage) else reading, data.encoding
-        )
+        reading = with_files_checked(reading, data.skip_broken) if shows_attachments(stage) else reading
+        inputs.held_out = _for_method(stage, checked_dataset(reading, data.encoding))
     if not isinstance(rows, Dataset):
         return None
     indices = np.arange(len(rows))

@@ -22,7 +22,7 @@ from morph_trl.data.sources import DataSource
 from morph_trl.evaluation.completions import Decoding, context_length, prompt_ids, with_template
 from morph_trl.evaluation.files import check_output
 from morph_trl.evaluation.hooks import FeatureOptions, check_rows, evaluation_features, feature_names
-from morph_trl.evaluation.prompting import RecordPrompts, Ungraded
+from morph_trl.evaluation.prompting import RecordPrompts, Ungraded, text_escaper
 from morph_trl.evaluation.running import generate_samples
 from morph_trl.fastpath.sampler import keeping_packed_weights
 from morph_trl.models import loading
@@ -30,6 +30,7 @@ from morph_trl.models.saved import fingerprint, saved_components, saved_template
 from morph_trl.pipeline.predictions import PredictionLog
 from morph_trl.rewards.completions import strip_reasoning
 from morph_trl.tasks.base import Task
+from morph_trl.tasks.classification import Classification
 from morph_trl.tasks.columns import TEXT_NAMES
 from morph_trl.tasks.registry import task_of_job
 from morph_trl.tasks.table import TableTask
@@ -95,16 +96,20 @@ class Predictor:
             first = list(islice(self._records(), _SURVEYED))
         if not first:
             raise MorphError(f"{self.source.name} has no rows.")
-        self.prompts = RecordPrompts(self.tokenizer, job, columns, first, self.source.name, raw)
-        self.added = {PREDICTION: None} | ({CONFIDENCE: 0.0} if self.classifies else {})
-        self.shape = self._scan()
+        self.prompts = RecordPrompts(text_escaper(self.tokenizer), job, columns, first, self.source.name, raw)
+        self.added = [PREDICTION, CONFIDENCE] if self.classifies else [PREDICTION]
+        self.shape, formats = self._scan(), {format_of(Path(file)) for file in self.source.files}
+        self.shape.all_text = formats <= {".csv", ".tsv", ".xlsx"}
+        keeps_types = formats == {".parquet"} == {self.output.suffix.lower()}
+        self.originals = ParquetRows.of(self.source.files) if keeps_types else None
+        self.renamed = self._add_own_columns()
         check_format(self.output, self.shape)
 
     def _records(self) -> Iterator[Record]:
         return self.source.records(bool(self.request.reading.get("skip_broken")))
 
     def _scan(self) -> TableShape:
-        """The output's columns. Raises MorphError if no row has a prompt."""
+        """The data's columns. Raises MorphError if no row has a prompt."""
         shape, components, problems = TableShape(), saved_components(self.request.model), list[str]()
         for record in self._records():
             shape.add(record.data)
@@ -120,27 +125,26 @@ class Predictor:
             raise MorphError(f"No row has a prompt. {problems[0]}.")
         if problems:
             logger.warning(f"{len(problems):,} rows have no prompt, and get no prediction. {'; '.join(problems[:3])}.")
-        formats = {format_of(Path(file)) for file in self.source.files}
-        shape.all_text = formats <= {".csv", ".tsv", ".xlsx"}
-        self.originals = None
-        if formats == {".parquet"} == {self.output.suffix.lower()}:
-            self.originals = ParquetRows.of(self.source.files)
+        return shape
+
+    def _add_own_columns(self) -> dict[str, str]:
+        """Complete `shape`. Returns the new name of each of the data's columns that has the name of one of ours."""
+        shape, renamed = self.shape, dict[str, str]()
         if self.originals:
             shape.types = {name: set() for name in self.originals.types}
-        self.renamed: dict[str, str] = {}
         for name in (name for name in self.added if name in shape.types):
             new = f"source_{name}"
             while new in shape.types:
                 new = f"source_{new}"
-            self.renamed[name] = new
+            renamed[name] = new
             logger.info(f"The data's own `{name}` column is kept as `{new}`.")
-        shape.types = {self.renamed.get(name, name): kinds for name, kinds in shape.types.items()}
+        shape.types = {renamed.get(name, name): kinds for name, kinds in shape.types.items()}
         if self.originals:
-            shape.arrow_types = {self.renamed.get(name, name): kind for name, kind in self.originals.types.items()}
-        labels = getattr(self.task, "labels", None) if not getattr(self.task, "multi_label", True) else None
-        shape.types[PREDICTION] = {*map(type, labels or [""])}
+            shape.arrow_types = {renamed.get(name, name): kind for name, kind in self.originals.types.items()}
+        one_label = isinstance(self.task, Classification) and not self.task.multi_label and self.task.labels
+        shape.types[PREDICTION] = {*map(type, one_label or [""])}
         shape.types |= {CONFIDENCE: {float}} if self.classifies else {}
-        return shape
+        return renamed
 
     def settings(self) -> JsonDict:
         """What decides the predictions."""

@@ -16,7 +16,8 @@ from morph_trl.utils.errors import MorphError, unknown
 from morph_trl.utils.types import JsonDict, Row
 
 ROUNDS = "rounds"
-TRAINING = ("dpo", "sft")  # each is also the format that `mine` writes for it
+MINED_FORMAT = {"dpo": "dpo", "sft": "sft", "kto": "labelled"}  # by the kind of stage that trains in a round
+TRAINING = tuple(MINED_FORMAT)
 MAX_ROUNDS = 30
 _DEFAULTS = {"repeat": 3, "validation": 0.1, "patience": 1}
 
@@ -68,7 +69,7 @@ def take_round_options(block: JsonDict) -> tuple[str, int, float, int]:
         raise unknown("option", others[0], [*known, *_DEFAULTS, "name", "start_from"])
     kinds = [kind for kind in TRAINING if kind in block]
     if len(kinds) != 1:
-        raise MorphError("Give either `dpo` or `sft`, to train on what each round mines.")
+        raise MorphError("Give either `dpo` or `sft` or `kto`, to train on what each round mines.")
     return kinds[0], repeat, validation, patience
 
 

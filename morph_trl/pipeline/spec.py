@@ -16,7 +16,7 @@ from morph_trl.evaluation.mining import Miner
 from morph_trl.feature import STAGE_KINDS
 from morph_trl.methods import METHODS
 from morph_trl.pipeline.publishing import share_hub_settings, take_hub_settings
-from morph_trl.pipeline.rounds import ROUNDS, Round, take_round_options
+from morph_trl.pipeline.rounds import MINED_FORMAT, ROUNDS, Round, take_round_options
 from morph_trl.stage.hooks import StageKind
 from morph_trl.stage.options import Stage, table_options
 from morph_trl.stage.parsing import check_not_blank, option_names, parse_stage
@@ -192,7 +192,7 @@ def _read_rounds(number: int, read: Callable[[list[Step], Json], Step], earlier:
                 raise MorphError(f"`{key}` cannot be set for the stages inside `rounds`.")
     except MorphError as error:
         raise MorphError(f"Stage {number} (rounds): {error}") from error
-    own["mine"] = {"format": method} | own["mine"]
+    own["mine"] = {"format": MINED_FORMAT[method]} | own["mine"]
     steps, source = [], first.source
     for count, kind in [(0, "eval"), *product(range(1, repeat + 1), own)]:
         settings = read([*earlier, Step(first.name, ROUNDS, {})], {kind: own[kind]}).settings

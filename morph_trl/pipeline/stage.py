@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
@@ -53,12 +54,15 @@ if TYPE_CHECKING:
     from morph_trl.evaluation import EvaluationCallback
     from morph_trl.pipeline.mislabelled import LabelHistory
 
+OnBuilt = Callable[[MorphTrainer, "EvaluationCallback | None"], None]
 
-def run_stage(stage: Stage) -> None:
+
+def run_stage(stage: Stage, on_built: OnBuilt | None = None) -> None:
     """Run a training command: lock `output_dir`, train or resume, write the report, and push if asked.
 
     Args:
         stage: The parsed flags and YAML.
+        on_built: As in `train`.
     """
     use_all_cores()
     args, folder, writes = stage.args, Path(stage.args.output_dir), stage.args.should_save
@@ -67,7 +71,7 @@ def run_stage(stage: Stage) -> None:
     with stop_signals(exits=True), disk_full_advice(folder), locked(folder, writes):
         args.resume_from_checkpoint = run_on_main_process(lambda: directory.open(requested_settings(stage)), writes)
         try:
-            record = train(stage, directory=directory)
+            record = train(stage, directory=directory, on_built=on_built)
         except ResumeRefused:
             run_on_main_process(directory.undo_begin, writes)
             raise
@@ -78,13 +82,16 @@ def run_stage(stage: Stage) -> None:
             run_on_main_process(lambda: push(folder, Repository.of(args), None, args.trust_remote_code), writes)
 
 
-def train(stage: Stage, mined: str | None = None, directory: RunDirectory | None = None) -> StageRecord:
+def train(
+    stage: Stage, mined: str | None = None, directory: RunDirectory | None = None, on_built: OnBuilt | None = None
+) -> StageRecord:
     """Train one stage and save the model in its `output_dir`.
 
     Args:
         stage: The parsed flags and YAML.
         mined: A file from an earlier `mine` stage, which replaces the stage's data.
         directory: A training command's run directory. If it holds this run, finished, nothing is trained.
+        on_built: Gets the trainer and its evaluation's callback, before the first step.
 
     Returns:
         The log history, the last evaluation and the totals, for the report.
@@ -107,6 +114,8 @@ def train(stage: Stage, mined: str | None = None, directory: RunDirectory | None
         trainer.checkpoints.recipe = identity
         evaluation = add_evaluation(trainer, stage, inputs)
 
+        if on_built:
+            on_built(trainer, evaluation)
         history = _label_history(trainer, stage, mined)
 
         # Train.

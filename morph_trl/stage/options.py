@@ -113,8 +113,8 @@ class Stage:
 
     @property
     def rows_from_task(self) -> bool:
-        """Whether the task supplies the rows. `dataset_name` is then its source, except that it may hold pairs."""
-        return bool(self.data.task) and not (self.method.paired and self.data.dataset_name)
+        """Whether the task supplies the rows. `dataset_name` is then its source, except that it may hold feedback."""
+        return bool(self.data.task) and not (self.method.needs_bad_answers and self.data.dataset_name)
 
     @property
     def uses_tool_use(self) -> bool:

@@ -1,30 +1,21 @@
 """Direct preference optimization (Rafailov et al., 2023). Besides `MorphTrainer`'s additions, it differs from TRL in:
 
-1. The reference is scored once, before training, wherever TRL can do that.
-2. The cache of those scores is keyed on everything that changes them, not only on rows and weights.
-3. Pairs are checked and tokenized by `data.prepare`.
-4. Two metrics: `margin` is new, and `rewards/accuracies` ignores rounding noise.
-5. It warns when the chosen responses' likelihood collapses.
+1. The reference is scored once, before training: see `ReferenceTrainer`.
+2. Pairs are checked and tokenized by `data.prepare`.
+3. Two metrics: `margin` is new, and `rewards/accuracies` ignores rounding noise.
+4. It warns when the chosen responses' likelihood collapses.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-import torch
-from datasets import Dataset, IterableDataset
-from datasets.fingerprint import Hasher
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 from trl import DPOConfig, DPOTrainer
 
 from morph_trl.fastpath.head import Head
 from morph_trl.feature import Loss, Rows
-from morph_trl.models.common import inference
-from morph_trl.models.distributed import cannot_precompute
-from morph_trl.models.reference import reference_fingerprint
-from morph_trl.models.setup import adapter_of, eval_datasets
-from morph_trl.trainers.base import MorphTrainer
 from morph_trl.trainers.collapse import CollapseMonitor
-from morph_trl.trainers.config import MorphArguments
+from morph_trl.trainers.reference import ReferenceArguments, ReferenceTrainer
 from morph_trl.utils.logging import logger
 from morph_trl.utils.types import Kwargs
 
@@ -32,19 +23,15 @@ _ROUNDING = 5e-7  # the relative error of a log-probability in fp32
 
 
 @dataclass
-class MorphDPOConfig(MorphArguments, DPOConfig):
+class MorphDPOConfig(ReferenceArguments, DPOConfig):
     """`DPOConfig`, with the additions of `MorphSFTConfig`.
 
     Args:
         precompute_ref_log_probs: As in TRL, but on by default. Where it cannot work it turns off, with a warning.
     """
 
-    precompute_ref_log_probs: bool = field(
-        default=True, metadata={"help": "Score the reference once, before the first step, with one model in memory."}
-    )
 
-
-class MorphDPOTrainer(MorphTrainer, DPOTrainer):
+class MorphDPOTrainer(ReferenceTrainer, DPOTrainer):
     """`DPOTrainer`, with the same arguments.
 
     The reference is the starting policy, its adapter included. Besides TRL's metrics it logs `margin`: the log-ratio
@@ -53,36 +40,10 @@ class MorphDPOTrainer(MorphTrainer, DPOTrainer):
 
     method = "dpo"
     config_class = MorphDPOConfig
-    _precompute_model_hash: str
 
     def _configure(self, init_kwargs: Kwargs) -> None:
-        args, train = init_kwargs["args"], init_kwargs.get("train_dataset")
+        super()._configure(init_kwargs)
         self._collapse = CollapseMonitor()
-        reason: str | None
-        if any(isinstance(dataset, IterableDataset) for dataset in (train, *eval_datasets(init_kwargs))):
-            reason = "the data is streamed"
-        elif args.sync_ref_model:
-            reason = "`sync_ref_model` moves the reference"
-        elif {"image", "images"}.intersection(getattr(train, "column_names", None) or ()):
-            reason = "the data has images"
-        else:
-            reason = cannot_precompute(args, adapter_of(init_kwargs) is not None)
-        if reason and args.precompute_ref_log_probs:
-            args.precompute_ref_log_probs = False
-            logger.warning(f"`precompute_ref_log_probs` is off, because {reason}: each step scores the reference.")
-
-    def _precompute_ref_logps(self, dataset: Dataset, name: str, batch_size: int) -> Dataset:
-        self._prepare_models()  # TRL calls this from its constructor, before ours has finished
-        weights, reference = self._precompute_model_hash, self.ref_model or self.model
-        features = [found for feature in self.features if (found := feature.fingerprint(reference))]
-        settings = reference_fingerprint(reference, self.args), self.args.ld_alpha, self.ref_model is None, features
-        self._precompute_model_hash = Hasher.hash((weights, repr(settings), self.data_collator))
-        try:
-            # Scoring draws a random number and a cache hit does not. Both must leave the same RNG state.
-            with inference(reference), torch.random.fork_rng(devices=[]):
-                return super()._precompute_ref_logps(dataset, name, batch_size)
-        finally:
-            self._precompute_model_hash = weights
 
     def _prepare_dataset(
         self, dataset: Rows, processing_class: PreTrainedTokenizerBase, args: DPOConfig, dataset_name: str

@@ -70,7 +70,7 @@ def test_eval_with_no_data_repeats_the_closing_evaluation(classifier, run_json):
 
 def test_eval_warns_of_training_rows_and_refuses_idle_flags(classifier, run_json, error_of, caplog):
     run_json("eval", classifier, "--data", Path(classifier).with_name("train.csv"), "--skip_base")
-    assert "150 of the 150 test texts are in the training data" in caplog.text
+    assert "135 of the 150 test texts are in the training data" in caplog.text
     for flag in (["--max_new_tokens", 3], ["--template", "qa"], ["--held_out"]):
         assert "has no effect" in error_of("eval", classifier, "--data", "test.csv", *flag)
 
@@ -164,7 +164,7 @@ def test_a_pipeline_evaluates_both_models_under_the_same_pattern(tiny_dir, run_j
     Path("run.yaml").write_text(yaml.safe_dump(shared | {"dataset_name": data, "stages": stages}))
     result = run_json("run", "run.yaml")
     assert [stage.get("n") for stage in result["stages"]] == [4, None, 4, 30] and "difference" in result["stages"][2]
-    assert all("Sort: " in text for text in prompts)
+    assert sum("Sort: " in text for text in prompts) == 4 + 4 + 4 + 30  # the second is training's own evaluation
 
 
 def test_a_pipeline_evaluates_on_eval_data_and_by_the_models_own_task(tiny_dir, run_json):

@@ -32,7 +32,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append((self.path, self.headers.get("Authorization"), body))
-        response = body["messages"][0]["content"].split("<response>\n")[1].split("\n</response>")[0]
+        response = body["messages"][0]["content"].rpartition("<response>\n")[2].split("\n</response>")[0]
         content = {"?": "It is hard to say.", "refuse": None}.get(response, f"Score: {response.count('a')}")
         reply = json.dumps({"choices": [{"index": 0, "message": {"role": "assistant", "content": content}}]})
         status, text = self.server.script.pop(0) if self.server.script else (200, reply)

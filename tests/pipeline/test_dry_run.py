@@ -50,16 +50,16 @@ def test_it_counts_the_steps_of_the_real_run_and_writes_nothing(tiny_dir, run_js
 
 
 @given(st.lists(st.integers(1, 999), min_size=1, max_size=200), st.integers(1, 16))
-def test_the_second_round_has_the_longest_row_and_no_round_repeats_one(lengths, rows):
+def test_the_third_round_has_the_longest_row_and_no_round_repeats_one(lengths, rows):
     rounds = probe_rows(np.array(lengths), RunSize(50, 1, rows := min(rows, len(lengths))), 0)
     assert all(len(set(one)) == rows for one in rounds.tolist())
-    assert max(lengths[index] for index in rounds[1]) == max(lengths)
+    assert max(lengths[index] for index in rounds[2]) == max(lengths)
 
 
 def test_time_is_scaled_from_the_timed_rounds():
     stopwatch = dry_run._Stopwatch(1)
-    stopwatch.ends = np.cumsum([10, 5, 9, 2, 4]).tolist()  # loading, a cold round, the heaviest, and two more
-    weights = np.array([1, 3, 0.5, 1.5])
+    stopwatch.ends = np.cumsum([10, 5, 1, 9, 2, 4]).tolist()  # loading, a cold round, two for the memory, two more
+    weights = np.array([1, 0.2, 3, 0.5, 1.5])
     assert dry_run._training_seconds(stopwatch, RunSize(100, 1, 8), weights, start=0) == 10 + (5 - 3) + 100 * 3
 
 

@@ -25,10 +25,12 @@ def text(rng, low, high):
 
 def rows(method, count=8):
     rng = random.Random(0)
-    sides = {"sft": ["completion"], "dpo": ["chosen", "rejected"], "grpo": []}[method]
+    sides = {"sft": ["completion"], "dpo": ["chosen", "rejected"], "grpo": [], "kto": ["completion"]}[method]
     return Dataset.from_list(
         [
-            {"prompt": f"Be brief. {text(rng, 2, 9)} {i}?"} | {side: f" {text(rng, 1, 8)}." for side in sides}
+            {"prompt": f"Be brief. {text(rng, 2, 9)} {i}?"}
+            | {side: f" {text(rng, 1, 8)}." for side in sides}
+            | ({"label": i % 3 > 0} if method == "kto" else {})
             for i in range(count)
         ]
     )
@@ -105,7 +107,7 @@ def build(method, ours, folder, arch="llama", lora=False, data=None, model=None,
         "report_to": "none",
     }
     extra = dict(extra or {})
-    if method == "dpo":
+    if method in ("dpo", "kto"):
         settings["precompute_ref_log_probs"] = True
     if method == "grpo":
         settings |= {"num_generations": 4, "max_completion_length": 10}
