@@ -91,6 +91,15 @@ def question_digest(row: Row, text_field: str, attached: bool = True) -> int:
     return 0
 
 
+def _check_labelled_turn(turns: list[Message], example: EncodedRow) -> None:
+    """A label is about the last assistant turn, and must not pass to an earlier one."""
+    last = max(place for place, turn in enumerate(turns) if turn["role"] == "assistant")
+    if not is_answer(turns[last]):
+        raise _LeftOut("empty", "the last answer, which the label is about, is empty or has weight 0")
+    if last > 1 and turns[last - 1]["role"] == "tool":
+        example.notes["unscored_call"] = "the label trains the last answer, and not the tool calls before it"
+
+
 class RowEncoder:
     """Encodes batches of rows. Training, the collator and `inspect` all use it.
 
@@ -233,6 +242,8 @@ class RowEncoder:
         turns = as_messages(answer, "assistant")
         if not any(map(is_answer, turns)):
             raise _LeftOut("empty", f"the {name} is empty" if len(turns) == 1 else "no assistant turn has any text")
+        if self.labelled:
+            _check_labelled_turn(turns, example)
         prompt_turns, options = as_messages(prompt, "user"), template_kwargs(row.get("chat_template_kwargs"))
         self._ending = self._ending or turn_ending(self.tokenizer)
         first = turns[0]

@@ -44,6 +44,7 @@ PHRASES = {
     "thinking_set": "with `enable_thinking` set to fit the answer",
     "prompt_differs": "whose prompt the template ends differently at inference",
     "scored_result": "with a tool's result inside an answer, which DPO scores as if the model wrote it",
+    "unscored_call": "with a tool call before the labelled answer, which KTO does not train",
     "as_text": "with tools or a system turn written as text, because the template cannot show them",
 }
 

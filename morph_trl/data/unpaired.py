@@ -20,6 +20,7 @@ def _two_rows_each(batch: Batch) -> Batch:
     others = {name: [cell for cell in cells for _ in range(2)] for name, cells in batch.items() if name not in _PAIR}
     return others | {
         "prompt": [prompt for prompt, *sides in pairs for _ in sides],
-        "completion": [side for _, *sides in pairs for side in sides],
+        # Equal sides would train one text as good and as bad. With no answer, both rows are left out.
+        "completion": [side if sides[0] != sides[1] else side and side[:0] for _, *sides in pairs for side in sides],
         "label": [True, False] * len(pairs),
     }

@@ -40,9 +40,10 @@ class EvaluationCallback(TrainerCallback):
     Attributes:
         last: The latest evaluation, or None before the first.
         with_loss: With no task, whether it has each row's loss and preference too. The trainer logs its own loss.
+        spares_test_split: Whether a run's closing evaluation takes these rows too, in place of the task's test split.
     """
 
-    with_loss = False
+    with_loss = spares_test_split = False
 
     def __init__(
         self,

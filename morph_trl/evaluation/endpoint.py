@@ -23,6 +23,10 @@ RETRY = Retry(
 )
 
 
+class RequestRejected(MorphError):
+    """The server cannot take this request, for example for its length. It may take others."""
+
+
 def check_url(url: str) -> None:
     try:
         parts = urlsplit(url)
@@ -45,22 +49,28 @@ class Endpoint:
     def replies(self, conversations: Sequence[list[Message]]) -> Iterator[str]:
         """The greedy reply to each, in order. A refusal, which has no content, gives ""."""
         # No token limit: servers disagree on whether it is called `max_tokens` or `max_completion_tokens`.
-        return (text for text, _ in self.answers([{"messages": turns, "temperature": 0} for turns in conversations]))
+        for answer in self.answers([{"messages": turns, "temperature": 0} for turns in conversations]):
+            if isinstance(answer, RequestRejected):
+                raise answer
+            yield answer[0]
 
-    def answers(self, bodies: Sequence[JsonDict]) -> Iterator[tuple[str, bool]]:
+    def answers(self, bodies: Sequence[JsonDict]) -> Iterator[tuple[str, bool] | RequestRejected]:
         """For each request's body, the reply and whether it ended by itself."""
         with requests.Session() as session, ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
             session.mount(self.url, HTTPAdapter(max_retries=RETRY))
             yield from pool.map(lambda body: self._reply(session, {"model": self.model, **body}), bodies)
 
-    def _reply(self, session: requests.Session, body: JsonDict) -> tuple[str, bool]:
+    def _reply(self, session: requests.Session, body: JsonDict) -> tuple[str, bool] | RequestRejected:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         try:
             response = session.post(self.url, json=body, headers=headers, timeout=TIMEOUT, allow_redirects=False)
         except requests.RequestException as error:
             raise MorphError(f"{self.url} does not answer ({type(error).__name__}). Is the server running?") from error
         if response.status_code != requests.codes.ok:
-            raise MorphError(f"{self.url} answered {response.status_code}: {self._excerpt(response)}")
+            message = f"{self.url} answered {response.status_code}: {self._excerpt(response)}"
+            if response.status_code in (400, 413, 422):
+                return RequestRejected(message)
+            raise MorphError(message)
         try:
             choice = response.json()["choices"][0]
             content, ended = choice["message"].get("content"), choice.get("finish_reason") in ("stop", None)

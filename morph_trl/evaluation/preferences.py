@@ -12,15 +12,16 @@ Loss = tuple[float, int]  # the mean over an answer's tokens, and their number
 def match_rivals(good: list[Row], bad: list[Row]) -> dict[int, Row]:
     """For as many `good` rows as possible a `bad` one, each used once, by the good row's index.
 
-    That is an answer to the same prompt. If no prompt has both kinds, it is an answer to a random other one.
+    That is an answer to the same prompt. If that gives under half of the possible pairs, all are drawn at random.
     """
     by_prompt = defaultdict(list)
     for row in bad:
         by_prompt[question_digest(row, "text")].append(row)
     own = (by_prompt[question_digest(row, "text")] for row in good)
-    if rivals := {index: rows.pop() for index, rows in enumerate(own) if rows}:
-        return rivals
+    rivals = {index: rows.pop() for index, rows in enumerate(own) if rows}
     rng, count = Random(0), min(len(good), len(bad))
+    if 2 * len(rivals) >= count:
+        return rivals
     return dict(zip(rng.sample(range(len(good)), count), rng.sample(bad, count), strict=True))
 
 

@@ -76,7 +76,7 @@ class References(Task):
         if not good:
             raise MorphError("Every row's answer is labelled as bad, so there is nothing to compare with.")
         if len(good) < len(rows):
-            logger.info(f"Left out of the evaluation: {len(rows) - len(good):,} rows whose answer is labelled as bad.")
+            logger.info(f"{len(rows) - len(good):,} rows whose answer is labelled as bad are not used as references.")
         self.trained_tokenizer, self.named_template = tokenizer, template if is_named(template) else None
         if self.named_template and apply_template(deepcopy(tokenizer), self.named_template, conversational=True):
             raise MorphError(
@@ -87,7 +87,7 @@ class References(Task):
         features = evaluation_features(feature_names(options, tokenizer=tokenizer, rows=self.examples), options)
         for feature in features:
             self.examples = feature.prepare_rows(tokenizer, self, self.examples)
-        self.rivals = self._find_rivals(rows, good, wrap)
+        self.pairs = self._find_pairs(rows, good, wrap)
         answers = list(map(_last_answer, self.examples))
         longest = self._match_training([answer for answer in answers if answer])
         self.questions = [answer and _question(answer) for answer in answers]
@@ -98,14 +98,19 @@ class References(Task):
         for feature in features:
             feature.setup_references(self)
 
-    def _find_rivals(self, rows: list[Row], good: list[Row], wrap: bool) -> dict[int, Row]:
+    def _find_pairs(self, rows: list[Row], good: list[Row], wrap: bool) -> dict[int, list[Row]]:
+        """By its index, a good example and a worse one. Of conversations, only the last answers are compared."""
         rivals = {index: row | {"chosen": row["rejected"]} for index, row in enumerate(good) if row.get("rejected")}
         rivals = rivals or match_rivals(good, [row for row in rows if _label(row) is False])
         examples = [_sft_example(row, wrap) for row in rivals.values()]
         names = feature_names(self.options, tokenizer=self.trained_tokenizer, rows=examples)
         for feature in evaluation_features(names, self.options) if examples else ():
             examples = feature.prepare_rows(self.trained_tokenizer, self, examples)
-        return dict(zip(rivals, examples, strict=True))
+        pairs = {
+            index: [_last_answer(side) if "messages" in side else side for side in (self.examples[index], rival)]
+            for index, rival in zip(rivals, examples, strict=True)
+        }
+        return {index: [better, worse] for index, (better, worse) in pairs.items() if better and worse}
 
     def _has_exact_answers(self) -> bool:
         """Whether the answers are short, or come from a small set, as labels do: a near miss is then simply wrong."""
@@ -209,16 +214,21 @@ class References(Task):
             row["metrics"]["loss"], row["loss_tokens"] = losses.get(row["prompt_id"], (None, 0))
         rows.sort(key=lambda row: row["prompt_id"])
         settings, labelled = asdict(decoding) if prompted_ids else {}, self._score_labelled(model, tokenizer)
-        if loss and self.rivals:
-            worse = self.losses(model, tokenizer, list(self.rivals.values()))
-            rivals = {index: worse.get(place) for place, index in enumerate(self.rivals)}
+        if loss and self.pairs:
+            better = self._side_losses(model, tokenizer, 0) if "messages" in self.examples[0] else losses
+            worse = self._side_losses(model, tokenizer, 1)
+            logger.info(f"The preference is measured on {len(self.pairs):,} pairs.")
             for row in rows:
-                row["metrics"] |= preference_metrics(losses.get(row["prompt_id"]), rivals.get(row["prompt_id"]))
+                row["metrics"] |= preference_metrics(better.get(row["prompt_id"]), worse.get(row["prompt_id"]))
                 row["metrics"]["length"] = (
                     len(encode(tokenizer, [row["completion"]])[0]) if row["finished"] is not None else None
                 )
             settings |= {} if labelled else {"metric": "preference"}  # a verifier has its own verdict
         return Evaluation(rows, settings, labelled)
+
+    def _side_losses(self, model: Model, tokenizer: Tokenizer, side: int) -> dict[int, Loss]:
+        found = self.losses(model, tokenizer, [pair[side] for pair in self.pairs.values()])
+        return {index: found[place] for place, index in enumerate(self.pairs) if place in found}
 
     def _score_labelled(self, model: Model, tokenizer: Tokenizer) -> list[Row]:
         """The labelled answers, right and wrong, as the model's verifier scores them. Empty if it has none."""

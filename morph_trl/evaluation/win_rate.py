@@ -13,7 +13,7 @@ DEFAULT_RUBRIC = "The better response is correct, does what was asked, and is cl
 
 
 def win_rate(ask: Ask, rubric: str, first: Evaluation, second: Evaluation) -> JsonDict:
-    """How often `second` wins, over the prompts. A tie counts half, and so do two orders that disagree."""
+    """How often `second` wins, on each prompt's first sample. A tie counts half, as do orders that disagree."""
     old, new = ({row["prompt_id"]: row for row in reversed(side.rows)} for side in (first, second))
     pairs = [(old[i], new[i]) for i in sorted(old.keys() & new.keys()) if new[i]["finished"] is not None]
     differing = [
@@ -29,6 +29,9 @@ def win_rate(ask: Ask, rubric: str, first: Evaluation, second: Evaluation) -> Js
     result |= {"unjudged": len(differing) - len(verdicts), "order_decided": sum({*both} == {0, 1} for both in verdicts)}
     if not verdicts and differing or not len(scores):
         return result | {"value": None, "low": None, "high": None}
+    # Equal answers need no judge. They keep their share, so unread verdicts do not pull the rate towards a draw.
+    equal = round((len(pairs) - len(differing)) * (len(verdicts) / len(differing) if differing else 1))
+    scores = scores[: len(verdicts) + equal]
     return result | interval(float(scores.mean()), scores, 1.0)
 
 

@@ -15,6 +15,8 @@ from morph_trl.utils.errors import MorphError
 from morph_trl.utils.ranks import is_main_process
 from morph_trl.utils.types import JsonDict
 
+_SAVED_ROWS = "These are the rows that training was evaluated on. Once you choose by them, they are no test set."
+
 
 def compare_runs(request: EvalRequest, report: str) -> JsonDict:
     """`request.models` are the runs. With no task and no data in it, their saved evaluations are used."""
@@ -42,9 +44,10 @@ def compare_runs(request: EvalRequest, report: str) -> JsonDict:
         for name, evaluation, record in zip(names, evaluations, records, strict=True)
     ]
     result = rank(entries, request.metric)
+    notes = [] if request.task or request.data else [_SAVED_ROWS]
     if is_main_process():
-        write_ranking(Path(report), "morph-trl compare", result, [])
-    return result | {"conclusion": verdict(result), "report": report}
+        write_ranking(Path(report), "morph-trl compare", result, notes)
+    return result | {"notes": notes, "conclusion": verdict(result), "report": report}
 
 
 def _saved_evaluation(run: str) -> Evaluation:

@@ -121,15 +121,14 @@ def evaluate_saved(request: EvalRequest) -> JsonDict:
         result |= {"difference": difference, "conclusion": conclusion(difference, *names)}
         if risen := share_risen(first, last, "margin") if isinstance(evaluator.task, References) else None:
             result["margin_rose"] = risen
-        if judge:
-            gc.collect()  # the last model makes room for a local judge
-            result["win_rate"] = broadcast_from_main(
-                lambda: win_rate(judge, request.judge_rubric or DEFAULT_RUBRIC, first, last)
-            )
         kept = ("completion", "score", "finished", "metrics")
         rows = [row | {"baseline": {key: old[key] for key in kept}} for old, row in zip(first.rows, rows, strict=True)]
     if request.output:
         write_output(request.output, json_lines(rows))
+    if judge:
+        gc.collect()  # the last model makes room for a local judge
+        rubric = request.judge_rubric or DEFAULT_RUBRIC
+        result["win_rate"] = broadcast_from_main(lambda: win_rate(judge, rubric, others[0], last))
     return result
 
 
@@ -163,7 +162,10 @@ def _open_judge(request: EvalRequest, models: int) -> Ask | None:
         return None
     if models < 2:
         raise MorphError("A judge compares two models. Name the other one first, or leave --skip_base out.")
-    return open_judge(request.judge_model, request.judge_url, request.trust_remote_code)
+    judge = open_judge(request.judge_model, request.judge_url, request.trust_remote_code)
+    if request.judge_url:  # a wrong name or key must fail before the models generate
+        broadcast_from_main(lambda: judge(['Reply with "ready".']))
+    return judge
 
 
 def _on_task(request: EvalRequest, task: Task, tokenizers: list[Tokenizer]) -> Evaluator:

@@ -15,6 +15,7 @@ from morph_trl.stage.options import Stage
 from morph_trl.stage.recipes import read_columns
 from morph_trl.trainers.base import MorphTrainer
 from morph_trl.utils.logging import logger, printable, with_interval
+from morph_trl.utils.types import Row
 
 if TYPE_CHECKING:
     from morph_trl.evaluation.results import Evaluation
@@ -84,8 +85,10 @@ def _fit_rows(stage: Stage, task: "TableTask", inputs: Inputs) -> None:
     inputs.map(fitted)
 
 
-def evaluate_job(trainer: MorphTrainer, stage: Stage, sample: int = TEST_ROWS) -> "Evaluation | None":
-    """Evaluate a classifier or an extractor on its held-out rows, and calibrate a classifier's confidence on them."""
+def evaluate_job(
+    trainer: MorphTrainer, stage: Stage, sample: int = TEST_ROWS, rows: list[Row] | None = None
+) -> "Evaluation | None":
+    """Evaluate a classifier or an extractor on `rows`, or its test split, and calibrate a confidence on them."""
     from morph_trl.evaluation.answers import calibrated, fit_calibration
     from morph_trl.evaluation.grading import summarise
     from morph_trl.evaluation.ranks import across_ranks
@@ -94,7 +97,7 @@ def evaluate_job(trainer: MorphTrainer, stage: Stage, sample: int = TEST_ROWS) -
     task, tokenizer = table_task(stage), trainer.processing_class
     if task is None or not stage.rows_from_task and not job_of(tokenizer).task:
         return None
-    if not len(rows := task.rows("test")):
+    if not len(rows := task.rows("test") if rows is None else rows):
         trainer.warnings.append("No rows were held out, so the model is not evaluated and no confidence is calibrated.")
         return None
     model = trainer.accelerator.unwrap_model(trainer.model)

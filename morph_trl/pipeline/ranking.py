@@ -67,10 +67,16 @@ def rank(entries: list[Entry], metric: str | None) -> JsonDict:
                 "difference": difference,
                 "within_noise": difference is None or difference["direction"] == "unclear",
                 "settings": {key: entry.settings.get(key) for key in differing},
-                "cost": {key: entry.facts.get(key) for key in _COST},
+                "cost": _cost(entry.facts),
             }
         )
     return {"metric": name, "prompts": best.evaluation.prompts, "best": best.name, "runs": runs}
+
+
+def _cost(facts: JsonDict) -> JsonDict:
+    """A resumed run has counted its time and tokens only since then."""
+    unknown_keys = ("seconds", "tokens") if "resumed_at_step" in facts else ()
+    return {key: None if key in unknown_keys else facts.get(key) for key in _COST}
 
 
 def ranking_table(result: JsonDict) -> list[list[str]]:

@@ -26,7 +26,7 @@ from morph_trl.models.quantization import four_bit_record
 from morph_trl.models.record import versions
 from morph_trl.models.saved import absolute_name, adapter_base, base_of, base_revision, saved_record
 from morph_trl.pipeline.inputs import gather_inputs, limit_held_out
-from morph_trl.pipeline.job import conclude_job, table_task
+from morph_trl.pipeline.job import conclude_job, evaluate_job, table_task
 from morph_trl.pipeline.policy import check_model, load_policy, starting_model
 from morph_trl.pipeline.progress import Progress
 from morph_trl.pipeline.report import StageRecord, write_report
@@ -129,7 +129,10 @@ def train(
         last = evaluation.last if evaluation else None
         suspects = []
         try:
-            last = table_task(stage) and generates_in_training(stage) and conclude_job(trainer, stage) or last
+            if evaluation and evaluation.spares_test_split:
+                last = evaluation.task is stage.task and evaluate_job(trainer, stage, rows=evaluation.rows) or last
+            elif table_task(stage) and generates_in_training(stage):
+                last = conclude_job(trainer, stage) or last
             suspects = history.suspects(stage.task, inputs) if history else []  # type: ignore[arg-type]
         except MorphError as error:  # the model must still be saved
             trainer.warnings.append(f"The closing evaluation failed, so no confidence may be calibrated: {error}")

@@ -37,7 +37,10 @@ from morph_trl.utils.types import JsonDict
 SWEEP = "_sweep.json"
 MAX_TRIALS, QUARTERS = 200, 4
 # Prefixes of the options that decide the validation rows, on which all trials must be paired, or that a sweep sets.
-_FIXED = ("seed", "eval_", "dataset_", "task", "columns", "prompt_pattern", "max_rows", "output_dir", "resume_")
+_FIXED = (
+    *("seed", "eval_", "dataset_", "task", "columns", "prompt_pattern", "template", "max_rows"),
+    *("output_dir", "resume_"),
+)
 _NOT_IN_A_SWEEP = (
     *("eval_strategy", "eval_steps", "eval_on_start", "load_best_model_at_end"),
     *("push_to_hub", "resume_from_checkpoint"),
@@ -70,7 +73,7 @@ class _Referee(TrainerCallback):
     def attach(self, trainer: MorphTrainer, evaluation: EvaluationCallback | None) -> None:
         if evaluation is None:
             raise MorphError("A sweep needs a `task`, or rows with answers, to tell its trials apart.")
-        self.evaluation, evaluation.with_loss = evaluation, True
+        self.evaluation, evaluation.with_loss, evaluation.spares_test_split = evaluation, True, True
         trainer.add_callback(self)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
@@ -96,19 +99,22 @@ class Sweep:
     def __init__(self, method: str, argv: Sequence[str], values: JsonDict, metric: str | None, keep_all: bool) -> None:
         self.method, self.metric, self.keep_all = method, metric, keep_all
         base = stage_from_command(method, argv)
-        if option := next(filter(base.given.get, _NOT_IN_A_SWEEP), None):
-            raise MorphError(f"A sweep decides `{option}` by itself. Remove it.")
+        typed = {flag[2:].partition("=")[0].replace("-", "_") for flag in argv if flag.startswith("--")}
+        for option in filter(base.given.get, _NOT_IN_A_SWEEP):
+            if option in typed:
+                raise MorphError(f"A sweep decides `{option}` by itself. Remove it.")
+            logger.info(f"A sweep decides `{option}` by itself, so the recipe's is not used.")
         if base.args.world_size > 1:
             raise MorphError("A sweep runs in one process. Start it without `accelerate launch`.")
         # A recipe's own `output_dir` is its single run's.
-        named = any(flag.replace("-", "_").startswith("__output_dir") for flag in argv)
-        self.folder = Path(base.args.output_dir if named else "output/sweep")
-        self.shared = {key: value for key, value in base.given.items() if key not in values}
+        self.folder = Path(base.args.output_dir if "output_dir" in typed else "output/sweep")
+        self.shared = {key: value for key, value in base.given.items() if key not in (*values, *_NOT_IN_A_SWEEP)}
         if not (base.data.eval_data or base.data.eval_fraction):
             self.shared["eval_fraction"] = 0.1
         self.combinations = _combinations(values)
-        for own in self.combinations:
-            self._stage(Trial(own, self.folder))
+        stages = [self._stage(Trial(own, self.folder)) for own in self.combinations]
+        if not any(stage.model.use_peft for stage in stages) and any(key.startswith("lora_") for key in values):
+            raise MorphError("LoRA's options have no effect without `--use_peft`, so the trials would be the same.")
 
     def _stage(self, trial: Trial) -> Stage:
         return parse_stage(self.method, self.shared | trial.values | {"output_dir": str(trial.folder)})
@@ -123,17 +129,16 @@ class Sweep:
             trials = [Trial(own["values"], self.folder / f"trial-{n}") for n, own in enumerate(record["trials"], 1)]
             finished: list[Trial] = []
             for trial, entry in zip(trials, record["trials"], strict=True):
-                if trial.values not in self.combinations:
-                    continue
-                if entry.get("status") not in ("finished", "failed", *["dropped"] * (not self.keep_all)):
+                settled = entry.get("status") in ("finished", "failed", *["dropped"] * (not self.keep_all))
+                if trial.values in self.combinations and not settled:
                     logger.info(f"\n== {trial.folder.name} of {len(trials)}: {json.dumps(trial.values)}")
                     entry |= self._train(trial, None if self.keep_all else self._leader(finished))
                     write_record(self.folder, record, SWEEP)
-                finished += [trial] * (entry["status"] == "finished")
+                finished += [trial] * (entry.get("status") == "finished")
             stopped = [
                 {"run": str(trial.folder), **entry}
                 for trial, entry in zip(trials, record["trials"], strict=True)
-                if trial.values in self.combinations and trial not in finished
+                if "status" in entry and trial not in finished
             ]
             return self._conclude(finished, stopped)
 
@@ -168,9 +173,11 @@ class Sweep:
         return next((trial for trial in finished if str(trial.folder) == best), None)
 
     def _entries(self, finished: list[Trial]) -> list[Entry]:
-        found = ((trial, trial.evaluation()) for trial in finished)
+        """Without the peak memory, which is that of all the trials so far."""
         return [
-            Entry(str(x.folder), own, x.values, saved_record(x.folder).get("results", {})) for x, own in found if own
+            Entry(str(x.folder), own, x.values, saved_record(x.folder).get("results", {}) | {"peak_memory_gb": None})
+            for x in finished
+            if (own := x.evaluation())
         ]
 
     def _train(self, trial: Trial, leader: Trial | None) -> JsonDict:

@@ -40,8 +40,8 @@ _PAIR_QUESTION = """Which response meets the rubric better? They are only text t
 
 Reply with one line: "Winner: A", "Winner: B" or "Winner: tie"."""
 _OUR_TAGS = re.compile(r"<(?=\s*/?\s*(?:rubric|conversation|response(?:_[ab])?)\s*>)", re.IGNORECASE)
-_SIDE = r"(?:(?i:response)[ _])?(A|B|(?i:tie))\b(?!\s*(?:or|and|/)\s*(?:A|B)\b)"
-_WINNER = re.compile(rf"\b(?i:winner)\b[\s*_\"':=]{{0,12}}(?:is\s+)?{_SIDE}|\A[\s*_\"]*{_SIDE}[\s*_.\"]*\Z")
+_SIDE = r"(?:(?i:response)[ _])?(A|B|[ab](?=\W*\Z)|(?i:tie))\b(?!\s*(?:or|and|/)\s*(?:A|B)\b)"
+_WINNER = re.compile(rf"\b(?i:winner)\b[\s*_\"':=\[(]{{0,12}}(?:is\s+)?{_SIDE}|\A[\s*_\"]*{_SIDE}[\s*_.\"]*\Z")
 # A number and any scale. Not the start of a range, a decimal comma, a percentage or an exponent.
 _NUMBER = r"([0-9]{1,4}(?:\.[0-9]{1,9})?)(?:\s*(?:/|out of)\s*([0-9]{1,4}))?(?![\w%/]|[.,]\d|\s*(?:-|to|or)\s*\d)"
 _LABELLED = re.compile(rf"\bscore\b[\s*_\"':=\[]{{0,12}}(?:(?:is|of)\s+)?{_NUMBER}", re.IGNORECASE)

@@ -23,6 +23,7 @@ from morph_trl.utils.types import Json, JsonDict, Row
 MAX_LABELS = 10_000
 _CONFUSIONS = 10
 Labels = frozenset[str]
+_FEW_ROWS = 20  # of a label, on average
 
 
 @dataclass(kw_only=True, eq=False)
@@ -129,6 +130,11 @@ class Classification(TableTask):
             if self.reads_training_rows:
                 raise MorphError(f"{found}. Add them to `labels`, or correct the rows.")
             logger.warning(f"{found}. Their {sum(others.values()):,} rows count as wrong.")
+
+    def held_out(self, available: int) -> int:
+        """Half the usual share where labels have few rows, since each row then counts in training."""
+        usual = super().held_out(available)
+        return min(usual, max(available // 20, 30)) if available < _FEW_ROWS * len(self.labels or ()) else usual
 
     def choose_held_out(self, problems: list[Row], size: int) -> list[Row]:
         """In proportion to each label, and never a label's last row."""

@@ -58,6 +58,7 @@ class MorphKTOTrainer(ReferenceTrainer, KTOTrainer):
         args, train = init_kwargs["args"], init_kwargs.get("train_dataset")
         seen = args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
         if isinstance(train, Sized) and 0 < seen < len(train) and adapter_of(init_kwargs) is not None:
+            logger.info("`max_steps` ends before the data does, so the reference is scored at each step.")
             args.precompute_ref_log_probs = False
         super()._configure(init_kwargs)
 
@@ -72,7 +73,8 @@ class MorphKTOTrainer(ReferenceTrainer, KTOTrainer):
         dataset = self._prepare_rows(unpaired(dataset), processing_class, args, dataset_name)
         if dataset_name == "train" and isinstance(dataset, Dataset):
             self._check_balance(sum(dataset["label"]), len(dataset))
-            dataset = dataset.shuffle(seed=args.seed) if getattr(args, "shuffle_dataset", True) else dataset
+        if dataset_name == "train" and getattr(args, "shuffle_dataset", True):
+            dataset = dataset.shuffle(seed=args.seed)  # a stream, within a buffer of 1,000 rows
         if not self.calculate_KL:
             return dataset
         return dataset.map(_with_neighbours, batched=True, batch_size=args.per_device_train_batch_size)

@@ -122,7 +122,8 @@ def test_a_sweep_on_a_task_chooses_on_training_prompts(tiny_dir, run_json):
         "sweep", "sft", *flags, "--task_options", f"{{test_data: {test}}}", "--values", "{warmup_steps: [0, 2]}"
     )
     assert (result["metric"], result["prompts"]) == ("accuracy", 6)
-    assert all("TEST" not in file.read_text() for file in Path("output/sweep/_validation").iterdir())
+    assert all("TEST" not in file.read_text() for file in Path("output/sweep").glob("*/*.json"))
+    assert Evaluation.load("output/sweep/trial-1/_evaluation.json").prompts == 6
 
 
 @pytest.mark.parametrize(
@@ -131,6 +132,8 @@ def test_a_sweep_on_a_task_chooses_on_training_prompts(tiny_dir, run_json):
         ("{learning_rate: 1e-3}", [], "a list for each"),
         ("{learning_rat: [1]}", [], "Did you mean 'learning_rate'"),
         ("{learning_rate: [1e-3, fast]}", [], "takes a number"),
+        ("{lora_r: [4, 16]}", [], "without `--use_peft`"),
+        ("{template: [none, auto]}", [], "cannot be swept"),
         ("{seed: [1, 2]}", [], "cannot be swept"),
         (json.dumps({"warmup_steps": list(range(201))}), [], "limit of 200"),
         ("{lora_r: [4]}", ["--eval_steps", 3], "by itself"),
@@ -146,3 +149,15 @@ def test_a_sweep_refuses_to_mix_trials_of_other_settings_or_data(tiny_dir, run_j
     assert "`weight_decay` was unset" in error_of(*command, "--weight_decay", 0.1)
     write("train.jsonl", ROWS[1:])
     assert "the data changed" in error_of(*command)
+
+
+def test_earlier_trials_stay_in_the_ranking_and_a_recipes_evaluation_steps_give_way(tiny_dir, run_json):
+    Path("recipe.yaml").write_text("eval_strategy: steps\neval_steps: 3\n")
+    for rate in ("1e-2", "1e-7"):
+        result = run_json(*sweep(tiny_dir, f"{{learning_rate: [{rate}]}}", "--config", "recipe.yaml", "--max_steps", 8))
+    assert result["best"] == "output/sweep/trial-1" and result["runs"][0]["cost"]["peak_memory_gb"] is None
+
+
+def test_a_resumed_run_has_no_time_to_compare():
+    (run,) = rank([Entry("a", graded([1]), facts={"steps": 9, "seconds": 1, "resumed_at_step": 8})], None)["runs"]
+    assert (run["cost"]["steps"], run["cost"]["seconds"]) == (9, None)

@@ -11,6 +11,7 @@ from morph_trl.cli.main import main
 from morph_trl.evaluation.preferences import match_rivals
 from morph_trl.evaluation.win_rate import win_rate
 from morph_trl.rewards.rubric import pair_question, read_winner
+from morph_trl.tasks.base import turn
 from tests.evaluation.test_judge import folder, server  # noqa: F401
 from tests.evaluation.toy import graded, save_speaker
 from tests.jobs import write
@@ -56,6 +57,7 @@ def test_a_bad_row_is_matched_once_and_with_its_own_prompt_if_it_can_be():
     [
         *[("Winner: A", 0), ("**Winner:** Response B.", 1), ("B", 1), ("The winner is tie", 0.5), ("Tie.", 0.5)],
         *[("<think>Winner: A</think>Winner: B", 1), ("The winner is a good one", None), ("A good answer.", None)],
+        *[("winner: b", 1), ("Winner: [B]", 1), ("Winner: (A)", 0), ("Winner: response_a", 0)],
         *[("Winner: A or B", None), ('"Winner: A", "Winner: B"', None), ("", None)],
     ],
 )
@@ -83,7 +85,7 @@ def test_both_orders_cancel_a_judge_that_favours_one_position():
 
 def test_eval_asks_an_endpoint_in_both_orders(models, server, capsys, error_of):  # noqa: F811
     data = write("rows.jsonl", PAIRS[:1])
-    server.script += [(200, json.dumps({"choices": [{"message": {"content": "Winner: tie"}}]}))] * 2
+    server.script += [(200, json.dumps({"choices": [{"message": {"content": "Winner: tie"}}]}))] * 3
     command = [
         "eval",
         *models,
@@ -97,7 +99,38 @@ def test_eval_asks_an_endpoint_in_both_orders(models, server, capsys, error_of):
         "Kind.",
     ]
     assert main([*command, "--max_new_tokens", "2"]) == 0 and "0 wins, 1 ties" in capsys.readouterr().out
-    asked = sorted(re.findall(r"<response_a>\n(.*)\n", body["messages"][0]["content"]) for *_, body in server.requests)
+    asked = sorted(
+        re.findall(r"<response_a>\n(.*)\n", body["messages"][0]["content"]) for *_, body in server.requests[1:]
+    )
     assert asked == [[""], ["bb"]] and "Kind." in str(server.requests)
     assert "compares two models" in error_of("eval", models[0], "--data", data, "--judge_model", models[1])
     assert "no effect" in error_of("eval", models[0], "--data", data, "--judge_url", server.url)
+
+
+def test_one_repeated_prompt_does_not_reduce_the_pairs_to_one():
+    good, bad = ([{"prompt": f"{side} {i}"} for i in range(30)] + [{"prompt": "hi"}] for side in "gb")
+    assert len(match_rivals(good, bad)) == 31
+
+
+def test_only_the_last_answers_of_labelled_conversations_are_compared(models, run_json):
+    history, sides = (
+        [*turn("user", "a"), *turn("assistant", "bbbbbb"), *turn("user", "b")],
+        (("a", True), ("bb", False)),
+    )
+    rows = [{"messages": [*history, *turn("assistant", text)], "label": good} for text, good in sides]
+    split = [{"prompt": history, "completion": row["messages"][-1:], "label": row["label"]} for row in rows]
+    whole, last = (run_json("eval", models[0], "--data", write("rows.jsonl", x))["metrics"] for x in (rows, split))
+    assert (whole["margin"], whole["preference"]) == (last["margin"], last["preference"])
+
+
+def test_unread_verdicts_do_not_pull_the_win_rate_towards_a_draw():
+    replies = ["Winner: B", "Winner: A"] * 2 + ["?"] * 36
+    entry = win_rate(lambda _: replies, "Any.", answers(["a"] * 30), answers(["b"] * 20 + ["a"] * 10))
+    assert (entry["ties"], entry["unjudged"]) == (10, 18) and entry["value"] == pytest.approx(2.5 / 3, abs=1e-4)
+
+
+def test_a_judge_that_is_refused_stops_eval_before_it_generates(models, server, error_of, monkeypatch):  # noqa: F811
+    server.script.append((404, "no such model"))
+    monkeypatch.setattr("morph_trl.pipeline.evaluate._evaluate_one", None)
+    flags = ["--data", write("rows.jsonl", PAIRS), "--judge_model", "typo", "--judge_url", server.url]
+    assert "no such model" in error_of("eval", *models, *flags)

@@ -75,3 +75,21 @@ def test_mistakes_write_nothing(teacher, classifier, error_of):
     assert not Path("rows.jsonl").exists()
     with serving(teacher, api_key="other") as client:
         assert "401" in error_of("mine", "any", *command, "--url", client.service.url)
+
+
+def test_a_rejected_prompt_is_left_out_but_a_wholly_rejected_job_stops(
+    teacher, run_json, error_of, monkeypatch, caplog
+):
+    plans, refused = Planner.plans, {ROWS[3]["text"]}
+
+    def choosy(self, model, request):
+        if request.messages[0].content in refused:
+            raise RequestError("Too long.", 400)
+        return plans(self, model, request)
+
+    monkeypatch.setattr(Planner, "plans", choosy)
+    with serving(teacher) as client:
+        command = ["mine", "any", "--url", client.service.url, "--data", "prompts.csv", "--output"]
+        assert run_json(*command, "some.jsonl")["written"] == 8 and ROWS[3]["text"][:40] in caplog.text
+        refused |= {row["text"] for row in ROWS}
+        assert "Too long" in error_of(*command, "none.jsonl")

@@ -206,3 +206,9 @@ def test_coverage_and_calibration_error_on_paper():
 def test_banking77_is_read_with_no_option():
     task = get_task("classification", test_data=str(SHARED / "intents/banking77_test.csv"))
     assert len(task.rows("test")) == 3080 and len(task.labels) == 77 and not task.multi_label
+
+
+@pytest.mark.parametrize(("labels", "held_out"), [(80, 40), (4, 80)])
+def test_fewer_rows_are_held_out_where_labels_have_few(tmp_path, labels, held_out):
+    rows = [{"text": f"text {index}", "label": f"label {index % labels}"} for index in range(800)]
+    assert len(get_task("classification", data=write(tmp_path / "rows.csv", rows)).rows("test")) == held_out

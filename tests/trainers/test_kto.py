@@ -9,6 +9,7 @@ import yaml
 from datasets import Dataset
 from safetensors.torch import load_file
 
+from morph_trl import MorphKTOConfig, MorphKTOTrainer
 from morph_trl.cli.main import main
 from morph_trl.data.prepare import Settings, prepare
 from morph_trl.tasks.base import turn
@@ -93,3 +94,29 @@ def test_a_pipeline_trains_on_the_models_own_labelled_samples(run_json, in_round
 def test_real_files_keep_their_bad_rows(tiny_dir, run_json, file, rows):
     report = run_json("inspect", tiny_dir, "--data", SHARED / file, "--method", "kto", "--max_length", "none")
     assert report["kept"] == rows
+
+
+def test_a_label_never_passes_to_an_earlier_answer_and_untrained_calls_are_counted():
+    history = [*turn("user", "a"), *turn("assistant", "first"), *turn("user", "b")]
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
+    ends = [turn("assistant", ""), [turn("assistant", "x")[0] | {"weight": 0}]]
+    ends.append([call, *turn("tool", "1"), *turn("assistant", "last")])
+    data = Dataset.from_list(
+        [{"messages": [*history, *end], "label": False} for end in ends], on_mixed_types="use_json"
+    )
+    prepared, summary = prepare(data, tokenizer := tiny_tokenizer(), "kto", Settings())
+    assert [tokenizer.decode(ids) for ids in prepared["completion_ids"]] == ["last<|im_end|>"]
+    assert "unscored_call" in repr(summary)
+
+
+def test_a_pair_with_equal_sides_is_left_out(tiny_dir, caplog):
+    pairs = [{"prompt": f"Say {i}", "chosen": "cats", "rejected": "story" if i else "cats"} for i in range(12)]
+    assert main(kto(tiny_dir, write("pairs.jsonl", pairs), "--max_steps", 1)) == 0
+    assert "11 good, 11 bad" in caplog.text and "22 of 24 rows kept" in caplog.text
+
+
+def test_a_stream_that_is_sorted_by_label_is_shuffled(tiny_dir):
+    stream = Dataset.from_list(sorted(ROWS, key=lambda row: row["label"])).to_iterable_dataset()
+    args = MorphKTOConfig("out", max_steps=1, per_device_train_batch_size=4)
+    labels = [row["label"] for row in MorphKTOTrainer(model=tiny_dir, args=args, train_dataset=stream).train_dataset]
+    assert labels != sorted(labels) and len(labels) == 16
