@@ -1,6 +1,6 @@
 """A classification or extraction job with default settings: `sft`, `eval` and `predict`, each timed.
 
-    python -m benchmarks.job TASK TRAIN TEST [--per_label 10] [--seed 0] [--flip 0.05] [--work output/job-benchmark]
+    python -m benchmarks.job TASK TRAIN TEST [--per_label 10] [--seed 0] [--flip 0.05] [--replay 0.1] [--work FOLDER]
 
 `--per_label` trains on a seeded sample of each label's rows. `--flip` gives that share of them a wrong label, and
 counts how many of those `likely_mislabelled.csv` has. A finished model in `--work` is not trained again.
@@ -38,7 +38,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         rows, flipped = altered_rows(data, args.per_label, args.flip, args.seed)
         write_rows(data := args.work / "train.csv", rows)
     flags = ["--use_peft", "--task", args.task, "--dataset_name", data, "--output_dir", model]
-    run("sft", "--model_name_or_path", args.model, *flags)
+    run("sft", "--model_name_or_path", args.model, *flags, *(["--replay", args.replay] if args.replay else []))
     result = {"training": json.loads((model / "morph_run.json").read_text())["results"]}
     if flipped:
         listed = [record.data["text"] for record in read_records(model / FILE)]
@@ -56,6 +56,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--per_label", type=int)
     parser.add_argument("--flip", type=float, default=0.0)
+    parser.add_argument("--replay", type=float)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--work", type=Path, default=Path("output/job-benchmark"))
     print(json.dumps(measure(parser.parse_args(argv))))

@@ -65,6 +65,9 @@ def main(argv: list[str]) -> int:
         help="evaluate a latent model again for each: zero, swap, or a number of latents; or none "
         "(default: zero, swap, and half as many)",
     )
+    parser.add_argument(
+        "--skip_drift", action="store_true", help="do not measure the drift from the first model on general prompts"
+    )
     judging = parser.add_argument_group("a win rate against the first model")
     judging.add_argument("--judge_model", metavar="MODEL", type=expanduser, help="a chat model, or its name at the URL")
     judging.add_argument("--judge_url", metavar="URL", help="an OpenAI-compatible endpoint; its key is JUDGE_API_KEY")

@@ -43,6 +43,10 @@ def show_evaluation(result: JsonDict) -> None:
         print(win_rate_line(result["win_rate"]))
     for line in baseline_lines(result.get("simple_baselines", {})):
         print(printable(line))
+    if "drift" in result:
+        from morph_trl.evaluation.drift import drift_lines
+
+        print(*drift_lines(result["drift"]), sep="\n")
     for name, table in result.get("tables", {}).items():
         _show_table(name, table)
     for side in (baseline, result):

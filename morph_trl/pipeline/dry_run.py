@@ -127,6 +127,8 @@ def dry_run(stage: Stage) -> JsonDict:
     with starting_model(stage), TemporaryDirectory() as folder:
         inputs = checked_inputs(stage)
         limit_held_out(stage, inputs)
+        if stage.data.replay:
+            logger.warning("The estimates leave out the rows that `replay` adds, and most of the time to sample them.")
         available = free_memory(args.device) + (0 if args.device.type == "cuda" else psutil.Process().memory_info().rss)
         size, probe, weights = _plan_probe(stage, inputs)
         evaluations: float = size.occasions(args.eval_strategy, args.eval_steps or 1)

@@ -19,6 +19,7 @@ from morph_trl.data.patterns import adapted_pattern
 from morph_trl.data.read import checked_dataset, read_source
 from morph_trl.evaluation.baselines import with_baselines
 from morph_trl.evaluation.completions import Decoding, with_template, with_trained_defaults
+from morph_trl.evaluation.drift import Drift
 from morph_trl.evaluation.files import check_output, json_lines, write_output
 from morph_trl.evaluation.hooks import EvaluationFeature, FeatureOptions, check_rows, evaluation_features, feature_names
 from morph_trl.evaluation.judge import Ask, open_judge
@@ -63,6 +64,7 @@ class EvalRequest:
     template: str | None = None
     held_out: bool = False
     skip_base: bool = False
+    skip_drift: bool = False
     ignore_job: bool = False
     reward_funcs: list[str] | None = None
     metric: str | None = None
@@ -111,7 +113,9 @@ def evaluate_saved(request: EvalRequest) -> JsonDict:
         check_output(request.output, [*names, request.verifier, options.get("data"), options.get("test_data")])
     evaluator, names = _prepare(request)
     judge = _open_judge(request, len(names))
-    *others, last = (_evaluate_one(name, evaluator, request) for name in names)
+    drift = _drift_between(request, *names) if len(names) == 2 and not request.skip_drift else None
+    others = [_evaluate_one(name, evaluator, request, drift and drift.record) for name in names[:-1]]
+    last = _evaluate_one(names[-1], evaluator, request, drift and drift.measure)
     last = with_baselines(evaluator.task, last)
     result, rows = {"model": names[-1], **last.to_json()}, last.rows
     if others:
@@ -119,6 +123,8 @@ def evaluate_saved(request: EvalRequest) -> JsonDict:
         difference = compare(first, last)
         result["baseline"] = {"model": names[0], **first.to_json()}
         result |= {"difference": difference, "conclusion": conclusion(difference, *names)}
+        if drift and drift.result:
+            result["drift"] = drift.result
         if risen := share_risen(first, last, "margin") if isinstance(evaluator.task, References) else None:
             result["margin_rose"] = risen
         kept = ("completion", "score", "finished", "metrics")
@@ -153,6 +159,16 @@ def _prepare(request: EvalRequest) -> tuple[Evaluator, list[str]]:
             )
     adds_base = not request.task or isinstance(task, TableTask) or request.judge_model
     return evaluator, _with_baseline(request, tokenizers[-1], warns=task is None) if adds_base else request.models
+
+
+def _drift_between(request: EvalRequest, base: str, trained: str) -> Drift | None:
+    """None unless the base is a chat model, and both read its tokens in the plain way."""
+    first, last = map(request.tokenizer, (base, trained))
+    if not first.chat_template or not first.get_vocab().items() <= last.get_vocab().items():
+        return None
+    if any(saved_components(name) for name in (base, trained)) or request.features():
+        return None
+    return Drift(with_trained_defaults(first, last), request.batch_size)
 
 
 def _open_judge(request: EvalRequest, models: int) -> Ask | None:
@@ -277,7 +293,9 @@ def _with_baseline(request: EvalRequest, trained: Tokenizer, warns: bool) -> lis
     return names
 
 
-def _evaluate_one(name: str, evaluator: Evaluator, request: EvalRequest) -> Evaluation:
+def _evaluate_one(
+    name: str, evaluator: Evaluator, request: EvalRequest, then: Callable[[Model], None] | None = None
+) -> Evaluation:
     # The previous model has reference cycles, so only a collection frees it.
     gc.collect()
     logger.info(f"Evaluating {name}")
@@ -286,7 +304,10 @@ def _evaluate_one(name: str, evaluator: Evaluator, request: EvalRequest) -> Eval
     )
     for feature in request.features():
         feature.setup_model(model, request.models)
-    return evaluator.run(model, tokenizer)
+    evaluation = evaluator.run(model, tokenizer)
+    if then:
+        then(model)
+    return evaluation
 
 
 def mine_saved(

@@ -90,6 +90,10 @@ def gather_inputs(
             f"`eos_token` {eos!r} is not one token of this model's vocabulary. Its special tokens: {special}"
         )
     inputs.template, inputs.summary = summary.template, summary.short()
+    if stage.data.replay:
+        from morph_trl.pipeline.replay import check_replay
+
+        check_replay(stage, inputs)
     for feature in inputs.features:
         feature.complete(inputs)
     if stage.method.generates:

@@ -174,10 +174,15 @@ def build_trainer(stage: Stage, inputs: Inputs, progress: Progress) -> MorphTrai
         os.environ["HF_TOKEN"], stage.args.hub_token = stage.args.hub_token, None
     rewards = load_rewards(stage, inputs.rewards, inputs.features)
     model, peft_config = load_policy(stage, inputs.tokenizer)
+    rows = inputs.train
+    if stage.data.replay:
+        from morph_trl.pipeline.replay import with_replay
+
+        rows = with_replay(stage, inputs, model)
     trainer = stage.method.trainer_class(
         model=model,
         args=stage.args,
-        train_dataset=inputs.train,
+        train_dataset=rows,
         eval_dataset=inputs.held_out,
         processing_class=inputs.tokenizer,
         peft_config=peft_config,

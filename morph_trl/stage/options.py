@@ -55,6 +55,9 @@ class DataOptions:
         None, "The functions that GRPO's rollouts may call: calculator, module:name, none."
     )
     system_prompt: str | None = _option(None, "The system message of rows that have none. Saved in the template.")
+    replay: float | None = _option(
+        None, "SFT: add this share of rows with the starting model's answers to general prompts, so it forgets less."
+    )
     pretrain: bool = _option(False, "SFT: train on every token of the task's training text, with no template.")
 
 

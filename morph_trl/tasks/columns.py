@@ -97,9 +97,11 @@ def is_empty(cell: Json) -> bool:
 
 def ask(what: str, key: str, source: str, candidates: Sequence[Column], columns: Sequence[Column]) -> MorphError:
     """The error for a column that cannot be told. `key` is its entry in `columns`."""
+    if not columns:
+        return MorphError(f"{source} has no column left that could hold {what}.")
     names = [column.name for column in candidates or columns]
     cause = "it could be" if candidates else "its columns are"
-    example = json.dumps(names[0] if key == "text" else names[-1], ensure_ascii=False) if names else "NAME"
+    example = json.dumps(names[0] if key == "text" else names[-1], ensure_ascii=False)
     several = ""
     if key == "text" and len(candidates) > 1:
         several = f" To use several, give a pattern: --prompt_pattern '{{{names[0]}}}\\n{{{names[1]}}}'."
