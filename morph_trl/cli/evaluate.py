@@ -30,6 +30,10 @@ WITHOUT_TASK = (
     *("split", "dataset_config", "columns", "prompt_pattern", "encoding", "skip_broken"),
     *("template", "skip_base", "reward_funcs", "ignore_job"),
 )
+_WITH_BENCHMARK = (
+    *("model", "second", "benchmark", "limit", "batch_size", "seed", "metric", "skip_base", "skip_drift"),
+    *("dtype", "load_in_4bit", "trust_remote_code", "output", "json"),
+)
 
 
 def main(argv: list[str]) -> int:
@@ -43,6 +47,12 @@ def main(argv: list[str]) -> int:
         "second", metavar="MODEL2", type=expanduser, nargs="?", help="also evaluate this, and give MODEL2 minus MODEL"
     )
     add_task_flags(parser, required=False)
+    parser.add_argument(
+        "--benchmark",
+        metavar="NAME",
+        type=expanduser,
+        help="a task or group of lm-evaluation-harness, or its YAML file",
+    )
     parser.add_argument(
         "--output", metavar="FILE", type=expanduser, help="write every row, with its completion and score, as JSONL"
     )
@@ -84,6 +94,9 @@ def main(argv: list[str]) -> int:
     own.add_argument("--skip_base", action="store_true", help="do not evaluate the model that MODEL was trained from")
     add_job_flag(own)
     args = parse_with_data(parser, argv, [model, second], "held-out rows: files, a folder or a Hub id")
+    for name, value in vars(args).items() if args.benchmark else ():
+        if name not in _WITH_BENCHMARK and value != parser.get_default(name):
+            raise MorphError(f"--{name} has no effect with --benchmark. Leave it out.")
     emit(lambda: _run(args), show_evaluation, args.json)
     return 0
 

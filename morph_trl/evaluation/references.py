@@ -87,7 +87,7 @@ class References(Task):
         features = evaluation_features(feature_names(options, tokenizer=tokenizer, rows=self.examples), options)
         for feature in features:
             self.examples = feature.prepare_rows(tokenizer, self, self.examples)
-        self.pairs = self._find_pairs(rows, good, wrap)
+        self.compared = self._find_pairs(rows, good, wrap)
         answers = list(map(_last_answer, self.examples))
         longest = self._match_training([answer for answer in answers if answer])
         self.questions = [answer and _question(answer) for answer in answers]
@@ -214,10 +214,10 @@ class References(Task):
             row["metrics"]["loss"], row["loss_tokens"] = losses.get(row["prompt_id"], (None, 0))
         rows.sort(key=lambda row: row["prompt_id"])
         settings, labelled = asdict(decoding) if prompted_ids else {}, self._score_labelled(model, tokenizer)
-        if loss and self.pairs:
+        if loss and self.compared:
             better = self._side_losses(model, tokenizer, 0) if "messages" in self.examples[0] else losses
             worse = self._side_losses(model, tokenizer, 1)
-            logger.info(f"The preference is measured on {len(self.pairs):,} pairs.")
+            logger.info(f"The preference is measured on {len(self.compared):,} pairs.")
             for row in rows:
                 row["metrics"] |= preference_metrics(better.get(row["prompt_id"]), worse.get(row["prompt_id"]))
                 row["metrics"]["length"] = (
@@ -227,8 +227,8 @@ class References(Task):
         return Evaluation(rows, settings, labelled)
 
     def _side_losses(self, model: Model, tokenizer: Tokenizer, side: int) -> dict[int, Loss]:
-        found = self.losses(model, tokenizer, [pair[side] for pair in self.pairs.values()])
-        return {index: found[place] for place, index in enumerate(self.pairs) if place in found}
+        found = self.losses(model, tokenizer, [pair[side] for pair in self.compared.values()])
+        return {index: found[place] for place, index in enumerate(self.compared) if place in found}
 
     def _score_labelled(self, model: Model, tokenizer: Tokenizer) -> list[Row]:
         """The labelled answers, right and wrong, as the model's verifier scores them. Empty if it has none."""

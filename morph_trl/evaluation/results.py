@@ -23,6 +23,7 @@ _TABLE_TITLES = {
     "fields": "Each field, the weakest first",
     "confusions": "The commonest confusions",
     "coverage": "Keeping only the most confident predictions",
+    "harness": "As lm-evaluation-harness reports it",
     "likely_mislabelled": "The training rows most likely mislabelled",
 }
 

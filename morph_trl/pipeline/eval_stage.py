@@ -58,6 +58,7 @@ def evaluate_step(step: Step, source: str, model: Model, tokenizer: Tokenizer) -
     prompted = _prompted(step, tokenizer, request.template)
     stays_raw = not tokenizer.chat_template and not is_named(request.template)  # as in training on plain prompts
     evaluator = evaluator_without_task(request, tokenizer if stays_raw else prompted)
+    assert evaluator.task is not None
     return with_baselines(evaluator.task, evaluator.run(model, prompted))
 
 

@@ -18,6 +18,7 @@ from morph_trl.data.job import NO_JOB, job_of
 from morph_trl.data.patterns import adapted_pattern
 from morph_trl.data.read import checked_dataset, read_source
 from morph_trl.evaluation.baselines import with_baselines
+from morph_trl.evaluation.benchmark import Benchmark
 from morph_trl.evaluation.completions import Decoding, with_template, with_trained_defaults
 from morph_trl.evaluation.drift import Drift
 from morph_trl.evaluation.files import check_output, json_lines, write_output
@@ -45,9 +46,9 @@ from morph_trl.utils.types import Json, JsonDict, Model, Row, Tokenizer
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Evaluates any model on one set of rows, which `task` grades."""
+    """Evaluates any model on one set of rows, which `task` grades, or else a benchmark."""
 
-    task: Task
+    task: Task | None
     run: Callable[[Model, Tokenizer], Evaluation]
 
 
@@ -57,6 +58,7 @@ class EvalRequest:
 
     models: list[str]
     task: str | None = None
+    benchmark: str | None = None
     task_options: JsonDict = field(default_factory=dict)
     data: str | list[str] | None = None
     split: str | None = None
@@ -114,9 +116,9 @@ def evaluate_saved(request: EvalRequest) -> JsonDict:
     evaluator, names = _prepare(request)
     judge = _open_judge(request, len(names))
     drift = _drift_between(request, *names) if len(names) == 2 and not request.skip_drift else None
-    others = [_evaluate_one(name, evaluator, request, drift and drift.record) for name in names[:-1]]
-    last = _evaluate_one(names[-1], evaluator, request, drift and drift.measure)
-    last = with_baselines(evaluator.task, last)
+    others = [_evaluate_one(name, evaluator, request, drift.record if drift else None) for name in names[:-1]]
+    last = _evaluate_one(names[-1], evaluator, request, drift.measure if drift else None)
+    last = with_baselines(evaluator.task, last) if evaluator.task else last
     result, rows = {"model": names[-1], **last.to_json()}, last.rows
     if others:
         (first,) = others
@@ -147,6 +149,8 @@ def evaluate_each(request: EvalRequest) -> list[Evaluation]:
 def _prepare(request: EvalRequest) -> tuple[Evaluator, list[str]]:
     """Also returns the models, with any baseline."""
     tokenizers = list(map(request.tokenizer, request.models))
+    if request.benchmark:
+        return _on_benchmark(request, request.benchmark), _with_baseline(request, tokenizers[-1], warns=False)
     for feature in request.features():
         feature.check(request.models)
     task = choose_task(request, tokenizers[-1])
@@ -182,6 +186,13 @@ def _open_judge(request: EvalRequest, models: int) -> Ask | None:
     if request.judge_url:  # a wrong name or key must fail before the models generate
         broadcast_from_main(lambda: judge(['Reply with "ready".']))
     return judge
+
+
+def _on_benchmark(request: EvalRequest, name: str) -> Evaluator:
+    benchmark = Benchmark(name, request.limit, request.batch_size, request.seed)
+    if request.features():
+        logger.warning("The harness gives plain text and reads plain logits, so latents, tools and media are not used.")
+    return Evaluator(None, lambda model, tokenizer: benchmark.evaluate(model, tokenizer).with_headline(request.metric))
 
 
 def _on_task(request: EvalRequest, task: Task, tokenizers: list[Tokenizer]) -> Evaluator:

@@ -140,7 +140,7 @@ class Predictor:
             logger.info(f"The data's own `{name}` column is kept as `{new}`.")
         shape.types = {renamed.get(name, name): kinds for name, kinds in shape.types.items()}
         if self.originals:
-            shape.arrow_types = {renamed.get(name, name): kind for name, kind in self.originals.types.items()}
+            shape.arrow_types = {renamed.get(name) or name: kind for name, kind in self.originals.types.items()}
         one_label = isinstance(self.task, Classification) and not self.task.multi_label and self.task.labels
         shape.types[PREDICTION] = {*map(type, one_label or [""])}
         shape.types |= {CONFIDENCE: {float}} if self.classifies else {}
