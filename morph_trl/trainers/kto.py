@@ -22,6 +22,11 @@ from morph_trl.utils.logging import logger
 from morph_trl.utils.types import Kwargs
 
 _IMBALANCE = 2  # the paper keeps the two sides' total weights within 4/3 of each other
+_COLLAPSED = -3  # a good row's reward, at which the loss's sigmoid has under a fifth of its slope left to raise it
+_COLLAPSE = (
+    "The good answers have become far less likely, along with the bad ones, and the model may no longer answer. "
+    "Raise `desirable_weight` and `beta`, or lower `learning_rate`."
+)
 
 
 @dataclass
@@ -78,6 +83,13 @@ class MorphKTOTrainer(ReferenceTrainer, KTOTrainer):
         if not self.calculate_KL:
             return dataset
         return dataset.map(_with_neighbours, batched=True, batch_size=args.per_device_train_batch_size)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        super().log(logs, start_time)
+        reward = self.state.log_history[-1].get("rewards/chosen", 0)
+        if reward < _COLLAPSED and _COLLAPSE not in self.warnings:
+            self.warnings.append(_COLLAPSE)
+            logger.warning(_COLLAPSE)
 
     def _check_balance(self, good: int, rows: int) -> None:
         bad = rows - good

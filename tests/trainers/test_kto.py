@@ -120,3 +120,10 @@ def test_a_stream_that_is_sorted_by_label_is_shuffled(tiny_dir):
     args = MorphKTOConfig("out", max_steps=1, per_device_train_batch_size=4)
     labels = [row["label"] for row in MorphKTOTrainer(model=tiny_dir, args=args, train_dataset=stream).train_dataset]
     assert labels != sorted(labels) and len(labels) == 16
+
+
+@pytest.mark.parametrize(("weight", "collapses"), [(0.01, True), (30, False)])
+def test_it_warns_when_good_answers_are_pushed_down_with_the_bad(tiny_dir, caplog, weight, collapses):
+    data = write("rows.jsonl", [row | {"completion": "a story of cats " * 4 + row["completion"]} for row in ROWS])
+    assert main(kto(tiny_dir, data, "--learning_rate", 0.01, "--desirable_weight", weight, "--max_steps", 12)) == 0
+    assert ("far less likely" in caplog.text) == collapses
