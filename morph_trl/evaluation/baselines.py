@@ -1,12 +1,14 @@
 """What a task's answers score with no model at all, beside a model's evaluation."""
 
 from dataclasses import replace
+from functools import partial
 
 from morph_trl.evaluation.grading import grade, grader_columns, source_columns, summarise
+from morph_trl.evaluation.ranks import shard_and_gather
 from morph_trl.evaluation.results import Evaluation, compare
 from morph_trl.tasks.base import Task
 from morph_trl.utils.logging import with_interval, without_warnings
-from morph_trl.utils.types import JsonDict
+from morph_trl.utils.types import JsonDict, Row
 
 _MODELS_OWN = ("confidence", "log_odds", "tool_turns", "document_parts")  # columns that came with a model's sample
 _TITLES = {"constant": "one constant answer", "tfidf": "TF-IDF with a linear SVM", "copy": "copying the source"}
@@ -20,12 +22,18 @@ def with_baselines(task: Task, evaluation: Evaluation) -> Evaluation:
     found = {}
     for name, completions in (task.baseline_answers(rows) if rows else {}).items():
         with without_warnings():  # they would repeat those of the model's own rows
-            graded = zip(ids, rows, grade(task, rows, completions, [True] * len(rows)), strict=True)
+            graded = zip(
+                ids, rows, shard_and_gather(partial(_grade, task), [*zip(rows, completions, strict=True)]), strict=True
+            )
             own = summarise(task, [source_columns(row) | {"prompt_id": i} | more for i, row, more in graded], {})
         if difference := compare(own, evaluation).get(headline):
             answer = {"answer": completions[0]} if len(set(completions)) == 1 else {}
             found[name] = answer | {"metrics": own.metrics, "metric": headline, "difference": difference}
     return replace(evaluation, baselines=found)
+
+
+def _grade(task: Task, answered: list[tuple[Row, str]]) -> list[Row]:
+    return grade(task, [row for row, _ in answered], [text for _, text in answered], [True] * len(answered))
 
 
 def baseline_lines(baselines: JsonDict) -> list[str]:

@@ -223,7 +223,8 @@ class References(Task):
                 row["metrics"]["length"] = (
                     len(encode(tokenizer, [row["completion"]])[0]) if row["finished"] is not None else None
                 )
-            settings |= {} if labelled else {"metric": "preference"}  # a verifier has its own verdict
+            if not labelled and 2 * len(self.compared) >= len(self.examples):  # a verifier has its own verdict
+                settings["metric"] = "preference"
         return Evaluation(rows, settings, labelled)
 
     def _side_losses(self, model: Model, tokenizer: Tokenizer, side: int) -> dict[int, Loss]:

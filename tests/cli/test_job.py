@@ -41,7 +41,7 @@ def prompts(monkeypatch):
 
 
 def test_eval_needs_only_the_data_and_asks_the_base_alike(classifier, tiny_dir, run_json, prompts):
-    result = run_json("eval", classifier, "--data", "test.csv", "--output", "rows.jsonl")
+    result = run_json("eval", classifier, "--data", "test.csv", "--output", "rows.jsonl", "--skip_drift")
     assert list(result["metrics"])[:2] == ["accuracy", "macro_f1"] and result["metrics"]["accuracy"]["value"] > 0.9
     assert result["baseline"]["model"] == tiny_dir and "is better" in result["conclusion"]
     assert result["difference"]["macro_f1"]["direction"] == "higher"
@@ -138,7 +138,7 @@ def test_a_pattern_several_files_and_eval_data_with_no_task(tiny_dir, run_json, 
     train(tiny_dir, "model", files[0], "--dataset_name", *files, *flags, epochs=1)
     record = json.loads(Path("model/morph_run.json").read_text())
     assert record["results"]["steps"] == 2 and Evaluation.load("model/_evaluation.json").n == 30
-    assert run_json("eval", "model", "--data", *files)["n"] == 15
+    assert run_json("eval", "model", "--data", *files, "--skip_drift")["n"] == 15
     run_json("predict", "model", "--data", write("new.csv", [{"body": "hello"}]), "--output", "out.csv")
     assert all("user\nClassify:\n" in text for text in prompts) and "Classify:\nhello<|im_end|>" in prompts[-1]
     assert "'text'" in error_of("eval", "model", "--data", write("qa.csv", [{"question": "a", "answer": "b"}]))

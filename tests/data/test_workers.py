@@ -122,7 +122,7 @@ def test_rows_and_summary_are_the_same_in_any_number_of_processes(method, carrie
         monkeypatch.setattr(preparing, "BATCH", batch)
         settings = Settings(max_length=64, num_proc=num_proc, skip_broken=True, carried=carried)
         rows, summary = prepare(mixed_rows(), tiny_tokenizer(), method, settings)
-        arrays = {"lengths": summary.lengths.tolist(), "indices": summary.indices.tolist()}
+        arrays = {name: getattr(summary, name).tolist() for name in ("lengths", "sizes", "indices")}
         return list(rows), rows.features, vars(summary) | arrays
 
     plain = result("plain", 1, 1)

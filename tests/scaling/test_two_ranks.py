@@ -113,7 +113,7 @@ def test_evaluation_in_training_gives_the_figures_of_one_process(sides):
 @pytest.mark.parametrize("name, shares", [("eval", [[0, 2, 4], [1, 3]]), ("eval_one_row", [[0], []])])
 def test_eval_divides_its_rows(sides, name, shares):
     first, second, alone = sides(name)
-    assert [first["graded"], second["graded"]] == shares
+    assert [first["graded"], second["graded"]] == [2 * own for own in shares]  # the model's, then the baseline's
     assert (first["rows"], first["out"], second["out"]) == (alone["rows"], alone["out"], "")
 
 

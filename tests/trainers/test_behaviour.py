@@ -36,6 +36,7 @@ def test_the_private_names_that_we_override_are_still_trls():
     overridden = {
         "SFT": {"_prepare_dataset"},
         "DPO": {"_prepare_dataset", "_precompute_ref_logps", "_compute_loss"},
+        "KTO": {"_prepare_dataset", "_precompute_ref_logps"},
         "GRPO": {
             *("_generate_single_turn", "_calculate_rewards", "_generate_and_score_completions"),
             *("_generate", "_compute_loss", "_get_per_token_logps_and_entropies"),
@@ -43,11 +44,11 @@ def test_the_private_names_that_we_override_are_still_trls():
     }
     for method, names in overridden.items():
         ours, theirs = getattr(morph_trl, f"Morph{method}Trainer"), getattr(trl, f"{method}Trainer")
-        assert {name for name in vars(ours).keys() & vars(theirs).keys() if not name.startswith("__")} >= names
+        assert all(getattr(ours, name).__module__.startswith("morph_trl") and name in vars(theirs) for name in names)
         for name in names:
             named = [
                 p.name
-                for p in inspect.signature(vars(ours)[name]).parameters.values()
+                for p in inspect.signature(getattr(ours, name)).parameters.values()
                 if p.kind == p.POSITIONAL_OR_KEYWORD
             ]
             assert named == list(inspect.signature(getattr(theirs, name)).parameters)[: len(named)]
