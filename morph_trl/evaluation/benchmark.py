@@ -1,5 +1,6 @@
 """A task of lm-evaluation-harness (Gao et al.), read back document by document so that two models can be paired."""
 
+from morph_trl.evaluation.ranks import shard_count
 from morph_trl.evaluation.results import Evaluation
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.types import Model, Row, Tokenizer
@@ -16,6 +17,8 @@ class Benchmark:
             from lm_eval.tasks import TaskManager
         except ImportError:
             raise MorphError("--benchmark needs lm-evaluation-harness: pip install 'morph-trl[benchmark]'") from None
+        if shard_count() > 1:
+            raise MorphError("--benchmark runs in one process. Start it without `accelerate launch`.")
         if limit is not None and limit < 1:
             raise MorphError(f"limit must be at least 1, not {limit}.")
         self.name, self.limit, self.batch_size, self.seed = name, limit, max(batch_size // _BATCH_SHARE, 1), seed
@@ -33,7 +36,7 @@ class Benchmark:
             if aggregate is mean and task.higher_is_better()[metric]
         }
         if not self.means:
-            raise MorphError(f"{name} has no score for each document, such as `acc`. Run `lm_eval` itself for it.")
+            raise MorphError(f"{name} has no score for each document where higher is better. Use `lm_eval` itself.")
 
     def evaluate(self, model: Model, tokenizer: Tokenizer) -> Evaluation:
         """A group's documents are pooled. The table `harness` has its own figures for each task."""

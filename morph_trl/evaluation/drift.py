@@ -43,6 +43,13 @@ class Drift:
         """Set `result`: the mean over the prompts, in nats a token, and those that changed most."""
         if not self.sequences:
             return
+        ids = [row["input_ids"] for row in self.sequences]
+        longest = max(len(prompt_ids(self.tokenizer, row)) for row in self.rows) + _TOKENS
+        if (context_length(model) or longest) < longest or max(
+            map(max, ids)
+        ) >= model.config.get_text_config().vocab_size:
+            logger.info("Drift is not measured: the first model's answers do not fit the second.")
+            return
         each = (np.array(self.log_probs) - sequence_log_probs(model, self.sequences)) / self.tokens
         if not np.isfinite(each).all():
             logger.warning("Drift is not measured: a log-probability is not finite.")

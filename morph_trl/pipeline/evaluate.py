@@ -17,6 +17,7 @@ from morph_trl.data.holdout import Holdout
 from morph_trl.data.job import NO_JOB, job_of
 from morph_trl.data.patterns import adapted_pattern
 from morph_trl.data.read import checked_dataset, read_source
+from morph_trl.data.templates import template_name
 from morph_trl.evaluation.baselines import with_baselines
 from morph_trl.evaluation.benchmark import Benchmark
 from morph_trl.evaluation.completions import Decoding, with_template, with_trained_defaults
@@ -166,12 +167,18 @@ def _prepare(request: EvalRequest) -> tuple[Evaluator, list[str]]:
 
 
 def _drift_between(request: EvalRequest, base: str, trained: str) -> Drift | None:
-    """None unless the base is a chat model, and both read its tokens in the plain way."""
     first, last = map(request.tokenizer, (base, trained))
-    if not first.chat_template or not first.get_vocab().items() <= last.get_vocab().items():
+    reasons = {
+        "the first model has no chat template": not first.chat_template,
+        "the models have different templates": template_name(first) != template_name(last),
+        "the models have different vocabularies": not first.get_vocab().items() <= last.get_vocab().items(),
+        "components, latents or tools are in use": any(map(saved_components, (base, trained))) or request.features(),
+    }
+    if reason := next((reason for reason, holds in reasons.items() if holds), None):
+        logger.info(f"Drift is not measured: {reason}.")
         return None
-    if any(saved_components(name) for name in (base, trained)) or request.features():
-        return None
+    if request.load_in_4bit is None and saved_record(trained).get("four_bit"):
+        logger.warning("The drift includes the error of 4 bits. --load_in_4bit loads the first model that way too.")
     return Drift(with_trained_defaults(first, last), request.batch_size)
 
 

@@ -9,8 +9,9 @@ from random import Random
 from datasets import Dataset, concatenate_datasets
 
 from morph_trl.data.general_prompts import replay_prompts
-from morph_trl.data.templates import columns_of
+from morph_trl.data.templates import columns_of, template_name
 from morph_trl.evaluation.completions import Decoding, complete
+from morph_trl.models.loading import load_tokenizer
 from morph_trl.stage.hooks import Inputs
 from morph_trl.stage.options import Stage
 from morph_trl.tasks.base import turn
@@ -19,6 +20,7 @@ from morph_trl.utils.logging import logger
 from morph_trl.utils.types import Model, Row
 
 _TOKENS, _BATCH = 96, 64
+_OPTIONS = "chat_template_kwargs"
 
 
 def check_replay(stage: Stage, inputs: Inputs) -> None:
@@ -34,12 +36,19 @@ def check_replay(stage: Stage, inputs: Inputs) -> None:
     }
     if reason := next((reason for reason, holds in reasons.items() if holds), None):
         raise MorphError(f"`replay` {reason}.")
+    source, trusted = stage.model.model_name_or_path, stage.args.trust_remote_code
+    start = load_tokenizer(source, trust_remote_code=trusted, revision=stage.model.model_revision)
+    if template_name(start) != template_name(inputs.tokenizer) or len(start) != len(inputs.tokenizer):
+        raise MorphError("`replay` needs a chat model that keeps its own template and vocabulary.")
 
 
 def with_replay(stage: Stage, inputs: Inputs, model: Model) -> Dataset:
     """The training rows, and then the replayed ones. `model` is the starting one, so a resumed run gets the same."""
     train, prompts = inputs.train, replay_prompts()
     wanted, found = max(round((stage.data.replay or 0) * len(train)), 1), list[Row]()
+    example = train[0]
+    if options := example.get(_OPTIONS):  # those that all rows share are saved with the template, so they must stay so
+        prompts = [row | {_OPTIONS: options} for row in prompts]
     Random(stage.args.seed).shuffle(prompts)
     logger.info(f"Replay: sampling {min(wanted, len(prompts)):,} answers to general prompts from the starting model.")
     for start in range(0, len(prompts), _BATCH):
@@ -47,7 +56,7 @@ def with_replay(stage: Stage, inputs: Inputs, model: Model) -> Dataset:
         decoding = Decoding(1, 1.0, _TOKENS, _BATCH, stage.args.seed).with_derived_seed(start)
         answers = zip(rows, *complete(model, inputs.tokenizer, rows, decoding), strict=True)
         # Training closes an answer with the stop token, so a cut-off one would teach stopping mid-sentence.
-        found += [_like(train[0], row, text) for row, text, finished in answers if finished and text.strip()]
+        found += [_like(example, row, text) for row, text, finished in answers if finished and text.strip()]
         if len(found) >= wanted or not found:
             break
     if not found:
@@ -58,8 +67,9 @@ def with_replay(stage: Stage, inputs: Inputs, model: Model) -> Dataset:
 
 def _like(example: Row, row: Row, answer: str) -> Row:
     """The prompt of `row` and its `answer`, in the columns of `example`."""
+    others = {name: cell if name == _OPTIONS else None for name, cell in example.items()}
     if "completion" not in example:
-        return dict.fromkeys(example) | {"messages": [*row["prompt"], *turn("assistant", answer)]}
+        return others | {"messages": [*row["prompt"], *turn("assistant", answer)]}
     plain = {"prompt": row["prompt"][0]["content"], "completion": answer}
     chat = {"prompt": row["prompt"], "completion": turn("assistant", answer)}
-    return dict.fromkeys(example) | {name: (plain if isinstance(example[name], str) else chat)[name] for name in plain}
+    return others | {name: (plain if isinstance(example[name], str) else chat)[name] for name in plain}

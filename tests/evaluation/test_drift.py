@@ -8,7 +8,9 @@ import pytest
 from safetensors.torch import load_file
 
 from morph_trl.cli.main import main
+from morph_trl.data.defaults import default_kwargs
 from morph_trl.data.general_prompts import drift_prompts, replay_prompts
+from morph_trl.models.loading import load_tokenizer
 from morph_trl.tasks.base import turn
 from tests.evaluation.toy import save_speaker
 from tests.jobs import labelled, train, write
@@ -70,9 +72,25 @@ def test_a_classifier_with_replay_resumes_exactly(chatty):
         (["--replay", 10], "at most 1"),
         (["--replay", 0.1, "--template", "none"], "under a chat template"),
         (["--replay", 0.1, "--dataset_streaming"], "a stream"),
+        (["--replay", 0.1, "--template", "qa"], "keeps its own template"),
         (["--replay", 0.1], "finished no answer"),
     ],
 )
 def test_replay_is_refused_where_it_cannot_work(error_of, flags, message):
     command = ["sft", "--model_name_or_path", save_speaker("endless", {"a": 0}), "--dataset_name", "rows.jsonl"]
     assert message in error_of(*command, "--max_steps", 1, *flags)
+
+
+def test_replay_keeps_the_template_kwargs_that_the_rows_share(chatty):
+    data = write("data.jsonl", [row | {"chat_template_kwargs": {"style": "short"}} for row in CHATS])
+    template = shutil.copytree(chatty, Path("start")) / "chat_template.jinja"
+    template.write_text("{% set unused = style %}" + template.read_text())
+    assert default_kwargs(load_tokenizer(train("start", "model", data, "--replay", 0.1, epochs=1))) == {
+        "style": "short"
+    }
+
+
+def test_drift_is_not_measured_in_a_template_that_the_model_has_left(chatty, run_json, caplog):
+    model = train(chatty, "model", "rows.jsonl", "--template", "qa", epochs=1)
+    assert "drift" not in run_json("eval", chatty, model, "--data", "rows.jsonl", "--limit", 2)
+    assert "different templates" in caplog.text
