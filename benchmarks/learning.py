@@ -43,7 +43,7 @@ def fourth_stages() -> dict[str, dict[str, Any]]:
     grpo, rounds = (read_recipe(find_recipe(name))["stages"][3] for name in (RECIPE, "arithmetic/rounds"))
     own_samples = {key: value for key, value in rounds["rounds"].items() if key != "dpo"}
     once = {"repeat": 1, "validation": 0.05, "mine": {"limit": 1000, "samples": 4, "max_new_tokens": 6}}
-    kto = {"learning_rate": 4e-4, "warmup_steps": 5, "beta": 1.0, "desirable_weight": 14}
+    kto = {"learning_rate": 2e-4, "warmup_steps": 15, "beta": 0.5, "desirable_weight": 20}
     kto |= {"per_device_train_batch_size": 32, "num_train_epochs": 1, "activation_checkpointing": False}
     return {
         "grpo": grpo,
