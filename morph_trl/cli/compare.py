@@ -4,7 +4,7 @@ import argparse
 from os.path import expanduser
 
 from morph_trl.cli.evaluate import eval_request
-from morph_trl.cli.flags import add_model_flags, add_reading_flags, add_task_flags
+from morph_trl.cli.flags import add_model_flags, add_reading_flags, add_task_flags, other_flag_given
 from morph_trl.cli.output import emit
 from morph_trl.cli.tables import print_columns
 from morph_trl.evaluation.ranks import across_ranks
@@ -31,9 +31,8 @@ def compare(argv: list[str]) -> int:
     add_model_flags(parser, samples=1)
     add_reading_flags(parser.add_argument_group("reading --data"))
     args = parser.parse_args(argv)
-    for name, value in vars(args).items() if not (args.data or args.task) else ():
-        if name not in ("runs", "metric", "report", "json") and value != parser.get_default(name):
-            raise MorphError(f"--{name} has no effect on saved evaluations. Give --data or --task too.")
+    if not (args.data or args.task) and (name := other_flag_given(parser, args, ("runs", "metric", "report", "json"))):
+        raise MorphError(f"--{name} has no effect on saved evaluations. Give --data or --task too.")
     args.data = args.data[0] if len(args.data or ()) == 1 else args.data
 
     @across_ranks()

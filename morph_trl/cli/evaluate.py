@@ -11,6 +11,7 @@ from morph_trl.cli.flags import (
     add_reading_flags,
     add_task_flags,
     add_tool_flags,
+    other_flag_given,
     parse_with_data,
     reading_options,
     task_options,
@@ -94,9 +95,8 @@ def main(argv: list[str]) -> int:
     own.add_argument("--skip_base", action="store_true", help="do not evaluate the model that MODEL was trained from")
     add_job_flag(own)
     args = parse_with_data(parser, argv, [model, second], "held-out rows: files, a folder or a Hub id")
-    for name, value in vars(args).items() if args.benchmark else ():
-        if name not in _WITH_BENCHMARK and value != parser.get_default(name):
-            raise MorphError(f"--{name} has no effect with --benchmark. Leave it out.")
+    if args.benchmark and (name := other_flag_given(parser, args, _WITH_BENCHMARK)):
+        raise MorphError(f"--{name} has no effect with --benchmark. Leave it out.")
     emit(lambda: _run(args), show_evaluation, args.json)
     return 0
 

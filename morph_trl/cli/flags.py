@@ -82,6 +82,12 @@ def reading_options(args: argparse.Namespace, text_field: str = "text") -> JsonD
     }
 
 
+def other_flag_given(parser: argparse.ArgumentParser, args: argparse.Namespace, allowed: tuple[str, ...]) -> str | None:
+    """The first argument that is not among `allowed` and differs from its default."""
+    given = (name for name, value in vars(args).items() if value != parser.get_default(name))
+    return next((name for name in given if name not in allowed), None)
+
+
 def parse_with_data(
     parser: argparse.ArgumentParser, argv: list[str], models: list[argparse.Action], data_help: str
 ) -> argparse.Namespace:

@@ -24,17 +24,21 @@ class Drift:
     def __init__(self, tokenizer: Tokenizer, batch_size: int) -> None:
         self.tokenizer, self.rows, self.result = tokenizer, drift_prompts(), JsonDict()
         self.sampled, self.greedy = (Decoding(1, temperature, _TOKENS, batch_size, 0) for temperature in (1.0, 0.0))
+        self.prompts = [prompt_ids(tokenizer, row) for row in self.rows]
         self.sequences: list[dict[str, list[int]]] = []
 
+    def _fits(self, model: Model) -> bool:
+        context = context_length(model)
+        return not context or max(map(len, self.prompts)) + _TOKENS <= context
+
     def record(self, base: Model) -> None:
-        prompts = [prompt_ids(self.tokenizer, row) for row in self.rows]
-        if (context := context_length(base)) and max(map(len, prompts)) + _TOKENS > context:
+        if not self._fits(base):
             logger.info("Drift is not measured: the general prompts do not fit the model's context.")
             return
         answers = generate_ids(base, self.tokenizer, self.rows, self.sampled, stop_token_ids(self.tokenizer))
         self.sequences = [
             {"input_ids": prompt + answer, "labels": [IGNORE] * len(prompt) + answer}
-            for prompt, answer in zip(prompts, answers, strict=True)
+            for prompt, answer in zip(self.prompts, answers, strict=True)
         ]
         self.tokens, self.log_probs = np.array(list(map(len, answers))), sequence_log_probs(base, self.sequences)
         self.answers = complete(base, self.tokenizer, self.rows, self.greedy)[0]
@@ -43,11 +47,8 @@ class Drift:
         """Set `result`: the mean over the prompts, in nats a token, and those that changed most."""
         if not self.sequences:
             return
-        ids = [row["input_ids"] for row in self.sequences]
-        longest = max(len(prompt_ids(self.tokenizer, row)) for row in self.rows) + _TOKENS
-        if (context_length(model) or longest) < longest or max(
-            map(max, ids)
-        ) >= model.config.get_text_config().vocab_size:
+        largest_id = max(max(row["input_ids"]) for row in self.sequences)
+        if not self._fits(model) or largest_id >= model.config.get_text_config().vocab_size:
             logger.info("Drift is not measured: the first model's answers do not fit the second.")
             return
         each = (np.array(self.log_probs) - sequence_log_probs(model, self.sequences)) / self.tokens
