@@ -3,7 +3,7 @@
 A new method is a trainer file (see `trainers/dpo.py`), a record in `METHODS`, and a launch script in `recipes/`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from pkgutil import resolve_name
 
@@ -16,7 +16,7 @@ class DatasetType(StrEnum):
     SUPERVISED = "supervised"  # text, conversations, or prompts with completions
     PREFERENCE = "preference"  # `chosen` and `rejected`
     UNPAIRED = "unpaired"  # answers with a `label`, good or bad
-    PROMPT_ONLY = "prompt_only"  # the model writes the completions, and rewards score them
+    PROMPT_ONLY = "prompt_only"  # the model writes the completions
 
 
 @dataclass(frozen=True)
@@ -26,22 +26,39 @@ class Method:
     Args:
         name: Its command, and its kind of stage in a pipeline.
         summary: Its line in `morph-trl --help`.
+        title: What a model card calls it.
         trainer: `module:Class`, imported on first use. The class names its config in `config_class`.
         dataset_type: What its rows hold.
         learning_rate: A recipe's default when all weights are trained.
         adapter_learning_rate: A recipe's default under LoRA.
         uses_reference: Whether its loss compares the policy with the starting model.
+        uses_rewards: Whether it takes reward functions.
+        uses_teacher: Whether it learns from another model's logits, and not from its rows' answers.
+        trains_components: Whether its adapter may have MORPH components.
+        switch: A field of its config, and the dataset type that it trains on instead when that is set.
+        stage_hooks: `module:Class` of a `StageFeature` with what only this method does in a recipe.
         feature: The key in `morph_trl.feature.FEATURES` of the feature that it belongs to, if any.
     """
 
     name: str
     summary: str
+    title: str
     trainer: str
     dataset_type: DatasetType
     learning_rate: float
     adapter_learning_rate: float
     uses_reference: bool = False
+    uses_rewards: bool = False
+    uses_teacher: bool = False
+    trains_components: bool = True
+    switch: tuple[str, DatasetType] | None = None
+    stage_hooks: str | None = None
     feature: str | None = None
+
+    def under(self, config: object) -> "Method":
+        """The record for a run with this config."""
+        is_switched = self.switch and getattr(config, self.switch[0], None)
+        return replace(self, dataset_type=self.switch[1]) if self.switch and is_switched else self
 
     @property
     def trainer_class(self) -> type:
@@ -79,6 +96,7 @@ METHODS = {
         Method(
             "sft",
             "fine-tune on responses",
+            "supervised fine-tuning (SFT)",
             "morph_trl.trainers.sft:MorphSFTTrainer",
             DatasetType.SUPERVISED,
             learning_rate=2e-5,
@@ -87,6 +105,7 @@ METHODS = {
         Method(
             "dpo",
             "train on preference pairs",
+            "direct preference optimisation (DPO)",
             "morph_trl.trainers.dpo:MorphDPOTrainer",
             DatasetType.PREFERENCE,
             learning_rate=5e-7,
@@ -96,24 +115,29 @@ METHODS = {
         Method(
             "grpo",
             "train on rewards",
+            "group relative policy optimisation (GRPO)",
             "morph_trl.trainers.grpo:MorphGRPOTrainer",
             DatasetType.PROMPT_ONLY,
             learning_rate=1e-6,
             adapter_learning_rate=2e-5,
             uses_reference=True,
+            uses_rewards=True,
         ),
         Method(
             "kto",
             "train on answers labelled good or bad",
+            "Kahneman-Tversky optimisation (KTO)",
             "morph_trl.trainers.kto:MorphKTOTrainer",
             DatasetType.UNPAIRED,
             learning_rate=1e-6,
             adapter_learning_rate=1e-4,
             uses_reference=True,
+            trains_components=False,
         ),
         Method(
             "latent",
             "fine-tune with a few continuous steps of reasoning before the answer",
+            "latent reasoning",
             "morph_trl.features.latent.trainer:LatentTrainer",
             DatasetType.SUPERVISED,
             learning_rate=2e-5,

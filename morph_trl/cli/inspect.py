@@ -95,7 +95,7 @@ def _run(args: argparse.Namespace) -> JsonDict:
     reading = with_files_checked(read_source(args.data, split=args.split, **options), args.skip_broken)
     method = METHODS[args.method] if args.method else default_method(reading.kind)
     for name in flags:
-        if method.dataset_type not in _FLAG_TYPES[name]:
+        if method.dataset_type not in _FLAG_TYPES[name] or name == "reward_funcs" and not method.uses_rewards:
             raise MorphError(f"--{name} has no effect on {method.name.upper()} data. Leave it out.")
     held_out = None
     if args.eval_data:
@@ -104,7 +104,7 @@ def _run(args: argparse.Namespace) -> JsonDict:
     tokenizer = load_tokenizer(args.model, trust_remote_code=args.trust_remote_code)
     for feature in data_features(reading.dataset.column_names) if method.supervised else ():
         settings = feature.inspection_settings(settings, reading.dataset, lambda: saved_components(args.model))
-    reward_funcs = [get_reward(name) for name in flags.get("reward_funcs", rewards.__all__ if method.generates else ())]
+    reward_funcs = [get_reward(name) for name in flags.get("reward_funcs", rewards.__all__ * method.uses_rewards)]
     return inspect_reading(reading, tokenizer, method, settings, args.show, held_out, reward_funcs)
 
 

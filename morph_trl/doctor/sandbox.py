@@ -181,11 +181,11 @@ class Sandbox:
         if adapter == "new":
             defaults["lora_dropout"] = 0.0
         if METHODS[method].generates:
-            defaults |= {
-                "reward_funcs": f"{__name__}:position_reward",
-                "num_generations": 2,
-                "max_completion_length": 8,
-            }
+            defaults["max_completion_length"] = 8
+        if METHODS[method].uses_rewards:
+            defaults |= {"reward_funcs": f"{__name__}:position_reward", "num_generations": 2}
+        if METHODS[method].uses_teacher:
+            defaults["teacher_model_name_or_path"] = str(self.base)
         self._record(run, parse_stage(method, defaults | precision.settings | settings))
         if not run.losses or not torch.tensor(run.losses).isfinite().all():
             raise CheckFailed(f"the loss is not finite: {run.losses}")

@@ -8,6 +8,7 @@ from huggingface_hub import ModelCardData
 
 from morph_trl.export.files import on_the_hub
 from morph_trl.export.snippet import Published, needs_morph, snippet
+from morph_trl.methods import METHODS
 from morph_trl.models.hooks import tool_names
 from morph_trl.utils.logging import with_interval
 from morph_trl.utils.types import JsonDict
@@ -16,11 +17,7 @@ if TYPE_CHECKING:
     from morph_trl.evaluation.results import Evaluation
 
 _METHODS = {
-    "sft": "supervised fine-tuning (SFT)",
-    "dpo": "direct preference optimisation (DPO)",
-    "grpo": "group relative policy optimisation (GRPO)",
-    "kto": "Kahneman-Tversky optimisation (KTO)",
-    "latent": "latent reasoning",
+    **{name: method.title for name, method in METHODS.items()},
     "prune": "pruning of experts",
     "export": "export as a plain model",
 }

@@ -154,8 +154,8 @@ def describe_launch(args: TrainingArguments, model: PreTrainedModel, rows: "Rows
         f"{args.world_size} processes on {args.device.type}, under {sharding(args) or 'DDP'}: "
         f"a step takes {batch * args.gradient_accumulation_steps:,} rows."
     )
-    # GRPO's sampler makes whole batches only.
-    fills = not args.dataloader_drop_last and not hasattr(args, "num_generations")
+    # The sampler of a trainer that generates makes whole batches only.
+    fills = not args.dataloader_drop_last and not hasattr(args, "max_completion_length")
     if fills and isinstance(rows, Sized) and (repeated := -len(rows) % batch):
         logger.info(f"To fill its last batch in every process, each epoch repeats {repeated:,} of {len(rows):,} rows.")
 

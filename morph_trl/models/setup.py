@@ -3,7 +3,7 @@
 `init_kwargs` are the arguments of TRL's constructor by name, which these functions read and complete in place.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from datasets import Dataset
@@ -33,6 +33,15 @@ def adapter_of(init_kwargs: Kwargs) -> PeftConfig | None:
 def eval_datasets(init_kwargs: Kwargs) -> list[Rows]:
     held_out = init_kwargs.get("eval_dataset")
     return list(held_out.values()) if isinstance(held_out, dict) else [] if held_out is None else [held_out]
+
+
+def map_datasets(init_kwargs: Kwargs, change: Callable[[Rows, str], Rows]) -> None:
+    """Replace the training and evaluation datasets by `change(dataset, name)`."""
+    for key in ("train", "eval"):
+        if isinstance(data := init_kwargs.get(f"{key}_dataset"), dict):
+            init_kwargs[f"{key}_dataset"] = {name: change(part, name) for name, part in data.items()}
+        elif data is not None:
+            init_kwargs[f"{key}_dataset"] = change(data, key)
 
 
 def is_text_only(init_kwargs: Kwargs) -> bool:

@@ -20,7 +20,7 @@ from morph_trl.pipeline.spec import START, Pipeline, Step, flatten
 from morph_trl.pipeline.validation import check_options
 from morph_trl.stage.hooks import ModelInfo, stage_features
 from morph_trl.utils.errors import MorphError
-from morph_trl.utils.paths import PATH_OPTIONS
+from morph_trl.utils.paths import OTHER_MODELS, PATH_OPTIONS
 
 
 def check_pipeline(pipeline: Pipeline) -> None:
@@ -72,6 +72,7 @@ def _check_training(step: Step, model: ModelInfo | None, mined: str | None, fold
     """Returns the predicted result. `mined` is the format of the rows that a `mine` stage will write for this one."""
     source = (model.path or str(folder / str(step.source))) if model else None
     stage = step.stage(source, folder / step.name)
+    stage.pending = {option for option in OTHER_MODELS if Path(str(stage.given.get(option))).parent == folder}
     with starting_model(stage):
         model = model or replace(ModelInfo.of(stage.model.model_name_or_path), path=None)
         model = replace(model, tokenizer=copy.deepcopy(model.tokenizer))  # the stage may change its template

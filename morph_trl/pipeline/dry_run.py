@@ -35,6 +35,7 @@ from morph_trl.pipeline.validation import generates_in_training
 from morph_trl.stage.hooks import Inputs
 from morph_trl.stage.options import Stage
 from morph_trl.trainers.base import MorphTrainer
+from morph_trl.trainers.config import prompts_per_generation
 from morph_trl.utils.logging import logger, without_warnings
 from morph_trl.utils.types import JsonDict
 
@@ -63,9 +64,10 @@ class RunSize:
         """`lengths` are the tokens of each row that will be trained on."""
         args, count, accumulation = stage.args, len(lengths), stage.args.gradient_accumulation_steps
         rows, per_round, fill = args.train_batch_size * accumulation * args.world_size, 1.0, 1.0
-        if stage.method.generates:
-            rows = args.generation_batch_size // args.num_generations
-            per_round = args.steps_per_generation * args.num_iterations / accumulation
+        if hasattr(args, "max_completion_length"):  # such trainers drop an epoch's short last batch
+            rows = prompts_per_generation(args)
+            generation = getattr(args, "steps_per_generation", accumulation) * getattr(args, "num_iterations", 1)
+            per_round = generation / accumulation
             per_epoch = math.ceil(count // rows * per_round)
         else:
             if getattr(args, "packing", False):
@@ -127,8 +129,8 @@ def dry_run(stage: Stage) -> JsonDict:
     with starting_model(stage), TemporaryDirectory() as folder:
         inputs = checked_inputs(stage)
         limit_held_out(stage, inputs)
-        if stage.data.replay:
-            logger.warning("The estimates leave out the rows that `replay` adds, and most of the time to sample them.")
+        for work in inputs.unmeasured:
+            logger.warning(f"The estimates leave out {work}.")
         available = free_memory(args.device) + (0 if args.device.type == "cuda" else psutil.Process().memory_info().rss)
         size, probe, weights = _plan_probe(stage, inputs)
         evaluations: float = size.occasions(args.eval_strategy, args.eval_steps or 1)
@@ -177,11 +179,11 @@ def _probe_trainer(stage: Stage, inputs: Inputs, probe: np.ndarray | None) -> Mo
     if probe is not None and not stage.method.generates:
         inputs.train = inputs.train.select(probe)
     trainer = build_trainer(stage, inputs, Progress("", bar=False))
-    if stage.method.generates:
+    if stage.method.uses_rewards:
         trainer.check_signal()
         trainer.args.check_prompts = 0
-        if probe is not None:
-            trainer.train_dataset = trainer.train_dataset.select(probe)
+    if probe is not None and stage.method.generates:
+        trainer.train_dataset = trainer.train_dataset.select(probe)
     return trainer
 
 

@@ -29,7 +29,7 @@ from morph_trl.pipeline.rewards import configure_rewards, load_rewards
 from morph_trl.pipeline.validation import check_options
 from morph_trl.stage.hooks import Inputs, feature_names, stage_features
 from morph_trl.stage.options import Stage
-from morph_trl.trainers.config import data_settings
+from morph_trl.trainers.config import check_prompt_count, data_settings
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
 from morph_trl.utils.paths import is_local
@@ -96,8 +96,12 @@ def gather_inputs(
         check_replay(stage, inputs)
     for feature in inputs.features:
         feature.complete(inputs)
-    if stage.method.generates:
-        configure_rewards(stage, inputs, None if summary.sampled else summary.kept)
+    if stage.method.uses_rewards:
+        configure_rewards(stage, inputs)
+    if stage.method.generates and stage.task is not None and "max_completion_length" not in stage.given:
+        stage.args.max_completion_length = stage.task.max_new_tokens * (2 if inputs.tools else 1)  # for tool results
+    if stage.method.generates and not summary.sampled:
+        check_prompt_count(summary.kept, stage.args)
     _report_unused(stage, inputs, as_read, settings, summary)
     return inputs
 

@@ -10,7 +10,7 @@ from morph_trl.data.chat import special_token_escaper
 from morph_trl.data.job import NO_JOB, TABLE_TASKS, Job, job_of, set_job
 from morph_trl.data.masks import encode
 from morph_trl.data.templates import apply_template
-from morph_trl.stage.hooks import Inputs
+from morph_trl.stage.hooks import Inputs, stage_features
 from morph_trl.stage.options import Stage
 from morph_trl.stage.recipes import read_columns
 from morph_trl.trainers.base import MorphTrainer
@@ -53,7 +53,8 @@ def set_up_job(stage: Stage, inputs: Inputs, config: PreTrainedConfig, mined: bo
     elif task:
         job = NO_JOB if stage.data.pretrain else task.remembered_job() or NO_JOB
     else:
-        job = Job(columns=read_columns(stage.data.columns) or {})
+        known = (feature.job() for feature in stage_features(stage))
+        job = next(filter(None, known), None) or Job(columns=read_columns(stage.data.columns) or {})
     if (before.task or before.pattern) and (before.task, before.pattern) != (job.task, job.pattern):
         inputs.notes.append(f"the starting model's job is replaced: {before.task or 'the prompt'} {before.pattern!r}")
     set_job(inputs.tokenizer, job)

@@ -19,7 +19,7 @@ from morph_trl.utils.digests import digest, digest_files
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.files import write_file
 from morph_trl.utils.logging import logger
-from morph_trl.utils.paths import expand_paths
+from morph_trl.utils.paths import OTHER_MODELS, expand_paths
 from morph_trl.utils.types import JsonDict
 
 MARKER, STAGE = "_pipeline.json", "_stage.json"
@@ -42,7 +42,7 @@ def step_digests(step: Step, model: str | None, mined: Path | None) -> dict[str,
     sources = map(settings.get, ("dataset_name", "eval_data", "data", "chat_template_path"))
     paths = flatten([*sources, *settings["task_options"].values(), mined])
     model = model or settings.get("tokenizer")
-    optional = {"verifier": settings.get("verifier") and fingerprint(settings["verifier"])}
+    optional = {name: settings.get(key) and fingerprint(settings[key]) for key, name in OTHER_MODELS.items()}
     optional["judge"] = (judge := settings.get("judge_model")) and not settings.get("judge_url") and fingerprint(judge)
     optional["prompts"] = step.round and digest(f"{step.round.number} {step.round.validation}")
     optional["starting adapter's base"] = model and saved_digest(model)  # a redone adapter may have equal weights

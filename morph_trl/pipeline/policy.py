@@ -66,7 +66,8 @@ def check_model(stage: Stage, start: ModelInfo) -> None:
     new_adapter = stage.model.use_peft and not start.is_adapter
     if new_adapter and stage.given.get("lora_dropout") and _targets_parameters(stage, start.config):
         raise MorphError("LoRA on fused experts has no dropout. Remove `lora_dropout`.")
-    if stage.args.router_aux_loss_coef and not hasattr(start.config.get_text_config(), "output_router_logits"):
+    has_router = hasattr(start.config.get_text_config(), "output_router_logits")
+    if getattr(stage.args, "router_aux_loss_coef", None) and not has_router:
         raise MorphError(f"A {start.config.model_type} model has no experts to balance. Remove `router_aux_loss_coef`.")
 
 

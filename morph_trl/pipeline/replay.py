@@ -40,6 +40,7 @@ def check_replay(stage: Stage, inputs: Inputs) -> None:
     start = load_tokenizer(source, trust_remote_code=trusted, revision=stage.model.model_revision)
     if template_name(start) != template_name(inputs.tokenizer) or len(start) != len(inputs.tokenizer):
         raise MorphError("`replay` needs a chat model that keeps its own template and vocabulary.")
+    inputs.unmeasured.append("the rows that `replay` adds, and most of the time to sample them")
 
 
 def with_replay(stage: Stage, inputs: Inputs, model: Model) -> Dataset:

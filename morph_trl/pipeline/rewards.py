@@ -7,7 +7,6 @@ from morph_trl.rewards.registry import check_arguments, get_reward
 from morph_trl.rewards.signal import CHECKED_PROMPTS
 from morph_trl.stage.hooks import Inputs, StageFeature
 from morph_trl.stage.options import Stage
-from morph_trl.trainers.config import check_prompt_count
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.types import Json, JsonDict
 
@@ -15,16 +14,11 @@ if TYPE_CHECKING:
     from morph_trl.tasks import Task
 
 
-def configure_rewards(stage: Stage, inputs: Inputs, prompts: int | None) -> None:
-    """Set `inputs.rewards` and a recipe's own defaults. `prompts` counts the training rows, if that is known."""
+def configure_rewards(stage: Stage, inputs: Inputs) -> None:
+    """Set `inputs.rewards` and a recipe's own defaults."""
     inputs.rewards = _check_rewards(stage, next(iter(inputs.train)))
-    if stage.task is not None and "max_completion_length" not in stage.given:
-        # Tool results need room too.
-        stage.args.max_completion_length = stage.task.max_new_tokens * (2 if inputs.tools else 1)
     if "check_prompts" not in stage.given:
         stage.args.check_prompts = CHECKED_PROMPTS
-    if prompts is not None:
-        check_prompt_count(prompts, stage.args)
 
 
 def _check_rewards(stage: Stage, row: JsonDict) -> list[str]:

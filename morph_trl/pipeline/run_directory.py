@@ -21,13 +21,13 @@ from morph_trl.utils.errors import MorphError
 from morph_trl.utils.files import LOCK, is_transient
 from morph_trl.utils.imports import import_object
 from morph_trl.utils.logging import logger
-from morph_trl.utils.paths import is_local, source_list
+from morph_trl.utils.paths import OTHER_MODELS, is_local, source_list
 from morph_trl.utils.types import JsonDict
 
 RUN, EVALUATION = "_run.json", "_evaluation.json"  # `push_to_hub` skips names that start with an underscore
 WEIGHTS = ("*.safetensors",)
 START_MODEL = "the starting model"  # a key of `input_digests`
-_INPUT_PATHS = ("model_name_or_path", "dataset_name", "eval_data", "verifier", "chat_template_path")
+_INPUT_PATHS = ("model_name_or_path", "dataset_name", "eval_data", "chat_template_path", *OTHER_MODELS)
 
 
 class RunDirectory:
@@ -167,10 +167,11 @@ def input_digests(stage: Stage, inputs: Inputs) -> dict[str, str]:
     streamed = not all(isinstance(rows, Dataset) for rows in inputs.datasets)
     # A pinned Hub revision is among the settings; the fingerprint would be that of the latest one.
     no_fingerprint = model.architecture or model.model_revision and not os.path.isdir(model.model_name_or_path)
+    others = {name: stage.given.get(option) for option, name in OTHER_MODELS.items()}
     return {
         DATA: digest_files(sources) if streamed else digest_rows(*inputs.datasets),
         START_MODEL: "" if no_fingerprint else fingerprint(model.model_name_or_path),
-        "the verifier": fingerprint(data.verifier) if data.verifier else "",
+        **{f"the {name}": fingerprint(path) if path else "" for name, path in others.items()},
         "the judge": fingerprint(data.judge_model) if data.judge_model and not data.judge_url else "",
         "the template's file": digest_files([getattr(stage.args, "chat_template_path", None)]),
         "the task's or a reward's code": digest_code([data.task, *(data.reward_funcs or ()), *(data.tools or ())]),

@@ -24,7 +24,7 @@ from morph_trl.stage.recipes import current_names, find_code_beside, find_recipe
 from morph_trl.tasks import Task, get_task
 from morph_trl.tasks.registry import task_of_job
 from morph_trl.utils.errors import MorphError, unknown
-from morph_trl.utils.paths import expand_paths
+from morph_trl.utils.paths import OTHER_MODELS, expand_paths
 from morph_trl.utils.types import Json, JsonDict, Kwargs
 
 LOADING = ("dtype", "load_in_4bit", "trust_remote_code", "model_revision")
@@ -171,11 +171,12 @@ def read_pipeline(recipe: str, overrides: JsonDict) -> Pipeline:
         if key not in known:
             raise unknown("option", key, known)
     folder = Path(str(own["output_dir"] or f"output/{title}"))
-    for index, step in enumerate(steps):  # `verifier` names an earlier stage, or else a saved model
-        judge = step.settings.get("verifier")
+    for (index, step), option in product(enumerate(steps), OTHER_MODELS):  # an earlier stage, or else a saved model
         makers = [s.name for s in steps[:index] if s.makes_model and not s.round and s.kind != ROUNDS]
-        if any(judge in (name, name.partition("-")[2]) for name in makers):
-            step.settings["verifier"] = str(folder / _find_stage(index + 1, "model", judge, makers))
+        if (other := step.settings.get(option)) == START and model:
+            step.settings[option] = model
+        elif any(other in (name, name.partition("-")[2]) for name in makers):
+            step.settings[option] = str(folder / _find_stage(index + 1, "model", other, makers))
     share_hub_settings(hub, steps)
     return Pipeline(title, model, folder, steps, hub)
 

@@ -172,6 +172,8 @@ def checked_inputs(stage: Stage, mined: str | None = None) -> Inputs:
 def build_trainer(stage: Stage, inputs: Inputs, progress: Progress) -> MorphTrainer:
     if stage.args.hub_token:  # or the trainer would save it in training_args.bin
         os.environ["HF_TOKEN"], stage.args.hub_token = stage.args.hub_token, None
+    for feature in inputs.features:
+        feature.before_loading(inputs)
     rewards = load_rewards(stage, inputs.rewards, inputs.features)
     model, peft_config = load_policy(stage, inputs.tokenizer)
     rows = inputs.train
@@ -235,7 +237,7 @@ def add_evaluation(trainer: MorphTrainer, stage: Stage, inputs: Inputs) -> "Eval
 
 def _label_history(trainer: MorphTrainer, stage: Stage, mined: str | None) -> "LabelHistory | None":
     classifies = table_task(stage) and stage.data.task == "classification"
-    if not classifies or not stage.method.supervised or mined or is_sharded(trainer):
+    if not classifies or not stage.method.supervised or stage.method.uses_teacher or mined or is_sharded(trainer):
         return None
     from morph_trl.pipeline.mislabelled import LabelHistory
 

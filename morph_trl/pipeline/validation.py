@@ -28,7 +28,7 @@ def check_options(stage: Stage) -> None:
         raise MorphError("`task_options` needs a `task`.")
     if data.pretrain and (not method.supervised or method.feature or not data.task):
         raise MorphError("`pretrain` is for SFT on a task. A file of plain `text` needs no option.")
-    if data.reward_funcs and not method.generates:
+    if data.reward_funcs and not method.uses_rewards:
         raise MorphError("`reward_funcs` is for GRPO.")
     if data.verifier and "verifier" not in (data.reward_funcs or ()):
         raise MorphError("`verifier` names the judge of GRPO's reward `verifier`. Add that to `reward_funcs`.")
@@ -83,7 +83,7 @@ def check_scaling(stage: Stage) -> None:
         feature.check_launch()
     source, best = model.model_name_or_path, (args.metric_for_best_model or "loss").removeprefix("eval_")
     inherits_4bit = source and "load_in_4bit" not in stage.given and saved_record(source).get("four_bit")
-    best_needs_generation = not best.startswith(_TRAINER_METRICS) or best == "reward" and not stage.method.generates
+    best_needs_generation = not best.startswith(_TRAINER_METRICS) or best == "reward" and not stage.method.uses_rewards
     used = {
         "Muon": model.muon,
         "Loading in 4 or 8 bits": model.load_in_4bit or model.load_in_8bit or inherits_4bit,

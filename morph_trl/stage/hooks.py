@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from pkgutil import resolve_name
 from typing import ClassVar
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, Trainer
 
 from morph_trl.data.holdout import Holdout
+from morph_trl.data.job import Job
 from morph_trl.data.settings import Settings
 from morph_trl.data.templates import columns_of
 from morph_trl.feature import Components, Rows, RunSetup, detect, hook_classes
@@ -60,6 +62,7 @@ class Inputs:
     summary: str = ""  # the short form of `morph-trl inspect`
     notes: list[str] = field(default_factory=list)  # logged under the summary
     warnings: list[str] = field(default_factory=list)  # about the data; the run repeats them in its closing lines
+    unmeasured: list[str] = field(default_factory=list)  # the work that a dry run's estimates leave out
     features: list["StageFeature"] = field(default_factory=list)
     run: RunSetup | None = None
     settings: Settings = field(default_factory=Settings)  # under which the rows are tokenized
@@ -78,7 +81,7 @@ class Inputs:
 
 
 class StageFeature:
-    """A feature's hooks into a training stage. They are called in this order, and do nothing by default."""
+    """A feature's or a method's hooks into a training stage, in the order of calling. They do nothing by default."""
 
     module: ClassVar[str] = "stage"
 
@@ -94,6 +97,10 @@ class StageFeature:
     def check_model(self, start: ModelInfo) -> None:
         """Refuse a starting model that the stage cannot train with this feature."""
 
+    def job(self) -> Job | None:
+        """What the new model remembers, if the stage has no task and this feature knows."""
+        return None
+
     def transform(self, inputs: Inputs) -> None:
         """Rewrite the rows, or add to `inputs.components`, before the run is set up."""
 
@@ -107,6 +114,9 @@ class StageFeature:
     def load_reward(self, name: str) -> Callable | None:
         """The reward called `name`, if it is this feature's."""
         return None
+
+    def before_loading(self, inputs: Inputs) -> None:
+        """Do what needs the memory that the model is about to take."""
 
     def setup_trainer(self, trainer: Trainer, inputs: Inputs) -> None:
         """Add callbacks."""
@@ -150,4 +160,6 @@ def feature_names(stage: Stage, inputs: Inputs | None = None) -> set[str]:
 
 
 def stage_features(stage: Stage, inputs: Inputs | None = None, also: Collection[str] = ()) -> list[StageFeature]:
-    return [cls(stage) for cls in hook_classes(StageFeature, {*feature_names(stage, inputs), *also}).values()]
+    """The hooks of the stage's method, then those of its features."""
+    own = [resolve_name(stage.method.stage_hooks)] if stage.method.stage_hooks else []
+    return [cls(stage) for cls in (*own, *hook_classes(StageFeature, {*feature_names(stage, inputs), *also}).values())]

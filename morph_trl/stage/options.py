@@ -94,6 +94,7 @@ class Stage:
         given: The options that the user set, as opposed to defaults.
         components: The configs of the components requested for a new adapter.
         defaults: The options that the task has set.
+        pending: While a pipeline is checked, the options that name the model of a stage that has yet to run.
     """
 
     method: Method
@@ -103,6 +104,7 @@ class Stage:
     given: JsonDict
     components: Components = field(default_factory=dict)
     defaults: JsonDict = field(default_factory=dict)
+    pending: set[str] = field(default_factory=set)
 
     def apply_defaults(self, defaults: JsonDict) -> None:
         """Set those of a task's options that the user has not. Its learning rate and LoRA settings are an adapter's."""

@@ -129,7 +129,7 @@ def parse_stage(method: str, settings: JsonDict, flags: Sequence[str] = ()) -> S
         raise MorphError(f"A setting needs a package that is not installed: {error}") from error
     _check_trackers(args.report_to)
     _check_schedule(args)
-    stage = Stage(METHODS[method], data, model, args, given)
+    stage = Stage(METHODS[method].under(args), data, model, args, given)
     for feature in stage_features(stage):
         feature.read_options()
     return stage

@@ -57,6 +57,7 @@ class MorphTrainer(CheckpointingTrainer):
         method: The trainer's key in `morph_trl.methods.METHODS`.
         config_class: Its config.
         length_option: The config's field to lower after running out of memory.
+        columns_read: Those that the trainer reads itself, which must not be reported as unused.
         fast_path: None if the run takes the plain path.
         run: What was known before the weights loaded, and the features that are on.
         warnings: Those about the training that a recipe repeats at its end, and in the report.
@@ -65,6 +66,7 @@ class MorphTrainer(CheckpointingTrainer):
     method: str
     config_class: ClassVar[type]
     length_option: ClassVar[str] = "max_length"
+    columns_read: ClassVar[set[str]] = set()
     fast_path: FastPath | None = None
     _flops_per_token: int | None = None
     _seconds_evaluating = 0.0
@@ -79,7 +81,7 @@ class MorphTrainer(CheckpointingTrainer):
             init_kwargs["args"] = self.config_class(f"{source.split('/')[-1]}-{self._name}")
         self._models_prepared = False
         self.warnings: list[str] = []
-        self.run = set_up_run(METHODS[self.method], init_kwargs, source, _run)
+        self.run = set_up_run(METHODS[self.method].under(init_kwargs["args"]), init_kwargs, source, _run)
         self._configure(init_kwargs)
         for feature in self.features:
             feature.before_init(init_kwargs)
@@ -154,7 +156,7 @@ class MorphTrainer(CheckpointingTrainer):
         with PartialState().local_main_process_first():
             for feature in self.features:
                 dataset = feature.prepare(dataset, tokenizer)
-            dataset, summary = prepare(dataset, tokenizer, self.method, settings)
+            dataset, summary = prepare(dataset, tokenizer, self.run.method, settings)
             dataset = self._finish_rows(dataset)
         if name == "train":
             set_default_kwargs(tokenizer, summary.template_kwargs)
@@ -163,8 +165,8 @@ class MorphTrainer(CheckpointingTrainer):
         if not self.run.from_recipe and name == "train":  # a recipe has named the unused columns already
             rewards = self.run.init_kwargs.get("reward_funcs") or []
             read = reward_columns(rewards if isinstance(rewards, list) else [rewards], source.column_names or ())
-            read |= component_columns(self.run.components)
-            find_unused(source, tokenizer, self.method, settings, read, summary.unused).log()
+            read |= component_columns(self.run.components) | self.columns_read
+            find_unused(source, tokenizer, self.run.method, settings, read, summary.unused).log()
         return dataset
 
     def _finish_rows(self, dataset: Rows) -> Rows:

@@ -75,10 +75,16 @@ def data_settings(args: TrainingArguments, skip_broken: bool = False, packing: b
     )
 
 
+def prompts_per_generation(args: TrainingArguments) -> int:
+    """Over all ranks. A trainer with no `generation_batch_size` generates once for each optimizer step."""
+    if hasattr(args, "generation_batch_size"):
+        return args.generation_batch_size // args.num_generations
+    return args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+
+
 def check_prompt_count(prompts: int, args: TrainingArguments) -> None:
     """TRL drops the prompts that do not fill a generation batch, so with too few it would train on nothing."""
-    needed = args.generation_batch_size // args.num_generations
-    if prompts < needed:
+    if prompts < (needed := prompts_per_generation(args)):
         raise MorphError(
             f"One generation takes {needed} prompts, and the data has {prompts}. "
             "Lower `per_device_train_batch_size` or `gradient_accumulation_steps`."

@@ -6,10 +6,12 @@ from typing import TypeAlias
 
 from morph_trl.utils.types import Json, JsonDict
 
+# The options that name a second model, or an earlier stage of a pipeline, and what a run's identity calls it.
+OTHER_MODELS = {"verifier": "verifier", "teacher_model_name_or_path": "teacher"}
 PATH_OPTIONS = (
-    *("output_dir", "model_name_or_path", "dataset_name", "verifier", "tokenizer", "chat_template_path"),
+    *("output_dir", "model_name_or_path", "dataset_name", "tokenizer", "chat_template_path"),
     *("resume_from_checkpoint", "deepspeed", "fsdp_config", "accelerator_config", "data", "test_data", "config"),
-    *("judge_model", "eval_data"),
+    *("judge_model", "eval_data", *OTHER_MODELS),
 )
 _FREE_TEXT_FLAGS = (
     *("--system_prompt", "--system-prompt", "--system", "--prompt", "--judge_rubric", "--judge-rubric"),

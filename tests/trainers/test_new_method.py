@@ -27,7 +27,7 @@ class Trainer(MorphTrainer, KTOTrainer):
 
 
 def test_it_trains_and_resumes_exactly_against_its_first_reference(tmp_path, monkeypatch):
-    record = Method("kto", "", f"{__name__}:Trainer", DatasetType.PREFERENCE, 1e-6, 1e-5, uses_reference=True)
+    record = Method("kto", "", "", f"{__name__}:Trainer", DatasetType.PREFERENCE, 1e-6, 1e-5, uses_reference=True)
     monkeypatch.setitem(METHODS, "kto", record)
     steps = {"max_steps": 2, "save_steps": 1, "logging_steps": 1, "per_device_train_batch_size": 4}
     model = tiny_model(num_hidden_layers=1)

@@ -65,8 +65,8 @@ class ComponentTraining(Feature):
         run = self.run
         if not run.components or run.train is None:
             return
-        if run.method.labelled:
-            raise MorphError(f"{run.method.name.upper()} does not train components. Use a plain LoRA adapter, or DPO.")
+        if not run.method.trains_components:
+            raise MorphError(f"{run.method.name.upper()} does not train components. Use a plain LoRA adapter.")
         dataset = run.train
         if run.init_kwargs.get("formatting_func") and "input_ids" not in (dataset.column_names or ()):
             dataset = Dataset.from_dict({run.args.dataset_text_field: [""]})  # such rows become plain text
