@@ -12,11 +12,13 @@ from typing import Any
 
 import psutil
 
+from morph_trl.methods import METHODS
+
 # Each run is forked from a process that has imported these, and has done nothing else.
-_PRELOADED = ["benchmarks.workloads", *(f"morph_trl.trainers.{method}" for method in ("sft", "dpo", "grpo", "kto"))]
+_PRELOADED = ["benchmarks.workloads", *(method.trainer.partition(":")[0] for method in METHODS.values())]
 # Multiply-adds a token, in passes over the weights: forward and backward; plus the reference's, or the sampler's.
-# KTO also runs both models on mismatched answers.
-_PASSES = {"sft": 2, "dpo": 3, "grpo": 3, "kto": 5, "generate": 1}
+# KTO also runs both models on mismatched answers, and distillation its teacher.
+_PASSES = {"sft": 2, "dpo": 3, "grpo": 3, "kto": 5, "distill": 4, "generate": 1}
 
 
 @dataclass(frozen=True)

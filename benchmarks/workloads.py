@@ -1,5 +1,6 @@
 """The work that the benchmark times. Both sides get the same rows, model, LoRA, effective batch and precision."""
 
+import copy
 import json
 import tempfile
 import time
@@ -16,10 +17,11 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
+from morph_trl.methods import METHODS
 from morph_trl.models.hub_kernels import without_hub_kernels
 
 GROUP = 8
-_LEAST_GRPO_STEPS = 3  # a step has only two prompts, and their completions may be far shorter than the next ones
+_LEAST_SAMPLED_STEPS = 3  # a step has few prompts, and their completions may be far shorter than the next ones
 RANDOM = "random:"
 
 
@@ -37,13 +39,13 @@ class Work:
 
     def on_gpu(self) -> "Work":
         """With a first step off the clock: it loads and compiles kernels, which takes longer than all the others."""
-        steps = _LEAST_GRPO_STEPS if self.method == "grpo" else self.steps
+        steps = _LEAST_SAMPLED_STEPS if self.new_tokens else self.steps
         return self if self.method == "generate" else replace(self, steps=steps + 1, warm_up=1)
 
     def shortened(self) -> "Work":
         """A part of the work, for the search and the quick mode."""
         if self.warm_up:
-            return replace(self, steps=self.warm_up + (1 if self.method == "grpo" else 6))
+            return replace(self, steps=self.warm_up + (1 if self.new_tokens else 6))
         batch = self.batch // 2 if self.method == "grpo" else self.batch
         return replace(self, steps=1, batch=batch, new_tokens=self.new_tokens // 4)
 
@@ -61,6 +63,9 @@ WORK = {
     "kto": Work("KTO on GSM8K answers", "kto", "gsm8k/pairs.jsonl", batch=8, in_every_precision=False),
     "grpo": Work("GRPO on GSM8K", "grpo", "gsm8k/train.jsonl", batch=2 * GROUP, new_tokens=160),
     "grpo-long": Work("GRPO, long prompts", "grpo", _XQUAD, batch=2 * GROUP, new_tokens=32, in_every_precision=False),
+    "distill": Work(
+        "Distillation on GSM8K", "distill", "gsm8k/train.jsonl", 8, new_tokens=160, in_every_precision=False
+    ),
     "generate": Work("Greedy generation", "generate", "gsm8k/test.jsonl", 16, 1, 384, in_every_precision=False),
 }
 
@@ -114,7 +119,7 @@ class Clock(TrainerCallback):
 
     def __init__(self, work: Work, probe: Callable[[], dict[str, float]]) -> None:
         self.limit, self.warm_up, self.probe = work.seconds, work.warm_up, probe
-        self.least_steps = _LEAST_GRPO_STEPS if work.method == "grpo" else 1
+        self.least_steps = _LEAST_SAMPLED_STEPS if work.new_tokens else 1
         self.seconds = self.began = self._resumed = 0.0
         self.probes: list[dict[str, float]] = []
 
@@ -132,6 +137,12 @@ class Clock(TrainerCallback):
         self._resumed = time.perf_counter()
 
 
+def trainer_classes(method: str, ours: bool) -> tuple[type, type]:
+    """A method's trainer and config: ours, or the stock ones that they subclass."""
+    classes = METHODS[method].trainer_class, METHODS[method].config_class
+    return classes if ours else tuple(getattr(trl, cls.__name__.removeprefix("Morph")) for cls in classes)
+
+
 def train(
     work: Work, rows: list[dict], model: Any, tokenizer: Any, ours: bool, setting: dict, probe: Callable = dict
 ) -> dict[str, Any]:
@@ -139,11 +150,8 @@ def train(
 
     That pass covers every row, so the steps that ran are charged their share of it.
     """
-    import morph_trl
-
     datasets.disable_caching()  # or a second run would find its rows tokenised and its reference scored
-    library, prefix = (morph_trl, "Morph") if ours else (trl, "")
-    trainer_class, config = (getattr(library, f"{prefix}{work.method.upper()}{x}") for x in ("Trainer", "Config"))
+    trainer_class, config = trainer_classes(work.method, ours)
     setting, extra = dict(setting), {}
     size, reference, clock = setting.pop("batch"), [], Clock(work, probe)
     setting.setdefault("bf16", model.dtype == torch.bfloat16)
@@ -158,6 +166,9 @@ def train(
     if work.method == "grpo":
         setting |= {"num_generations": GROUP, "max_completion_length": work.new_tokens, "shuffle_dataset": False}
         extra["reward_funcs"] = _reward
+    elif work.method == "distill":
+        setting |= {"max_completion_length": work.new_tokens, "shuffle_dataset": False}
+        extra["teacher_model"] = _teacher(model, setting["bf16"])
     else:
         setting["train_sampling_strategy"] = "sequential"
     with tempfile.TemporaryDirectory() as folder:
@@ -193,6 +204,12 @@ def train(
         "loss": steps[0]["loss"],
         **{name: mean(probe[name] for probe in clock.probes) for name in clock.probes[0]},
     }
+
+
+def _teacher(student: Any, bf16: bool) -> Any:
+    """Of the student's size, with other weights. A larger one would add the same products to both sides."""
+    teacher = merged(with_trained_adapter(copy.deepcopy(student)))
+    return teacher.to(torch.bfloat16) if bf16 else teacher
 
 
 def _reward(completion_ids: list[list[int]], **_: Any) -> list[float]:

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from morph_trl.features.tools.evaluation import generate_with_tools
     from morph_trl.models.loading import load_model
     from morph_trl.tasks import get_task
+    from morph_trl.trainers.distillation.config import MorphDistillationConfig
+    from morph_trl.trainers.distillation.trainer import MorphDistillationTrainer
     from morph_trl.trainers.dpo import MorphDPOConfig, MorphDPOTrainer
     from morph_trl.trainers.grpo import MorphGRPOTrainer
     from morph_trl.trainers.grpo_config import MorphGRPOConfig
@@ -29,6 +31,8 @@ __all__ = [
     "MorphConfig",
     "MorphDPOConfig",
     "MorphDPOTrainer",
+    "MorphDistillationConfig",
+    "MorphDistillationTrainer",
     "MorphGRPOConfig",
     "MorphGRPOTrainer",
     "MorphKTOConfig",
@@ -50,6 +54,8 @@ _HOMES = {
     "MorphConfig": "features.components.config",
     "MorphDPOConfig": "trainers.dpo",
     "MorphDPOTrainer": "trainers.dpo",
+    "MorphDistillationConfig": "trainers.distillation.config",
+    "MorphDistillationTrainer": "trainers.distillation.trainer",
     "MorphGRPOConfig": "trainers.grpo_config",
     "MorphGRPOTrainer": "trainers.grpo",
     "MorphKTOConfig": "trainers.kto",

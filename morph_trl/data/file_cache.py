@@ -1,4 +1,4 @@
-"""Helpers for attachments: content digests, and derived files in the cache of `datasets`."""
+"""Content digests of attachments, and derived files in the cache of `datasets`."""
 
 import os
 import stat
@@ -14,10 +14,10 @@ from morph_trl.utils.errors import MorphError
 from morph_trl.utils.files import write_file
 
 
-def cache_file(suffix: str, *inputs: bytes) -> Path:
+def cache_file(suffix: str, *inputs: bytes, folder: str = "documents") -> Path:
     """The cache path for a file derived from `inputs`."""
     name = digest(b"".join(bytes.fromhex(digest(value)) for value in inputs))[:32]
-    return Path(datasets.config.HF_DATASETS_CACHE, "morph_trl", "documents", name + suffix)
+    return Path(datasets.config.HF_DATASETS_CACHE, "morph_trl", folder, name + suffix)
 
 
 def write_cache_file(file: Path, content: bytes) -> None:

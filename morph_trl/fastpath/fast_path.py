@@ -52,7 +52,7 @@ class FastPath:
         self.idle_rows: frozenset[int] = frozenset()  # rows of the next batch whose gradient is known to be zero
         self._warned: set[str] = set()
         self._checked: set[bool] = set()  # with a gradient, without one, or both
-        self._lm = lm = causal_lm(model)
+        self.lm = lm = causal_lm(model)
         accept_layouts(lm)
         self._plain = plain = lm.forward
 
@@ -76,7 +76,7 @@ class FastPath:
 
         So does the first call with a gradient. A mismatch goes into `unsupported_reason`, and so stops the sampler.
         """
-        lm, with_gradient = self._lm, torch.is_grad_enabled()
+        lm, with_gradient = self.lm, torch.is_grad_enabled()
         due = self._checked.isdisjoint({True, with_gradient}) and not hasattr(lm, FAILED_CHECK)
         if due and input_ids is not None and needs_check(lm.device):
             real = input_ids < lm.config.get_text_config().vocab_size  # features store flags in larger ids' high bits
@@ -92,7 +92,7 @@ class FastPath:
         return not hasattr(lm, FAILED_CHECK)
 
     def _mismatch(self, tokens: Tensor) -> str | None:
-        lm = self._lm
+        lm = self.lm
         batch: Kwargs = probe_batch(tokens, position_limit(lm.config))
         scored = batch["labels"][:, 1:] != IGNORE
         parameters = probe_parameters(lm) if torch.is_grad_enabled() else []

@@ -157,11 +157,12 @@ def score_batch(
     result = {}
     for name in head.outputs:
         values = torch.cat([score[name] for score in scores])
-        result[name] = values.new_zeros(len(tokens) * width).index_put((torch.cat(places),), values).view(-1, width)
+        flat = values.new_zeros(len(tokens) * width, *values.shape[1:])
+        result[name] = flat.index_put((torch.cat(places),), values).unflatten(0, (-1, width))
     if balance_loss:
         routed = bool(router_logits[0])  # a dense Granite 4 has the config of a mixture of experts, and no router
         result["aux_loss"] = load_balancing_loss(config, router_logits) if routed else torch.zeros((), device=device)
-    if torch.is_grad_enabled() and not result["log_probs"].requires_grad and idle_rows:
+    if idle_rows and torch.is_grad_enabled() and not result["log_probs"].requires_grad:
         # The optimizer's moments decay on a zero gradient but not on a missing one, and DDP waits for every gradient.
         unused = {p for name in towers(lm) for p in lm.base_model.get_submodule(name).parameters()}
         zero = sum(p.flatten()[:0].sum() for p in lm.parameters() if p not in unused)

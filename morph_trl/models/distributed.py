@@ -50,6 +50,7 @@ UNSHARDABLE: dict[str, tuple[tuple[str, ...], str]] = {
     "Loading in 4 or 8 bits": ((ZERO_3,), "Transformers cannot put a model on one device while it shards it"),
     "The reward `verifier`": ((ZERO_3,), "its model would be sharded as it loads, and nothing would gather it"),
     "Starting from an `architecture`": ((ZERO_3,), "the new model would be saved before its weights are gathered"),
+    "`teacher_top_logits`": ((FSDP, ZERO_3), "its loss runs the student's layers outside the sharded forward pass"),
     "Adding tokens": ((ZERO_3,), "their embeddings start from the mean of the others, which no process holds"),
 }
 

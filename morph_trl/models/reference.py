@@ -16,6 +16,10 @@ def match_reference_attention(policy: PreTrainedModel | str, args: TrainingArgum
 
 def reference_fingerprint(reference: PreTrainedModel, args: TrainingArguments) -> str:
     """What changes a model's log-probabilities besides its weights: its config, its adapters and the precision."""
+    return model_settings(reference) + repr((args.bf16, args.fp16, args.device.type))
+
+
+def model_settings(reference: PreTrainedModel) -> str:
     layers = [
         (name, sorted(layer.scaling.items()), layer.active_adapters, layer.disable_adapters)
         for name, layer in reference.named_modules()
@@ -25,5 +29,4 @@ def reference_fingerprint(reference: PreTrainedModel, args: TrainingArguments) -
         {key: sorted(value) if isinstance(value, set) else value for key, value in adapter.to_dict().items()}
         for adapter in getattr(reference, "peft_config", {}).values()
     ]
-    precision = (args.bf16, args.fp16, args.device.type)
-    return reference.config.to_json_string(use_diff=False) + repr((layers, adapters, precision))
+    return reference.config.to_json_string(use_diff=False) + repr((layers, adapters))

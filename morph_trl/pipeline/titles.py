@@ -6,7 +6,7 @@ from morph_trl.methods import METHODS
 from morph_trl.pipeline.rounds import ROUNDS
 from morph_trl.pipeline.spec import Step
 
-_KINDS = {"mine": "mining", "prune": "pruning"}
+_KINDS = {"mine": "mining", "prune": "pruning", "distill": "distillation"}
 
 
 def step_titles(steps: list[Step]) -> dict[str, str]:

@@ -65,7 +65,7 @@ class MorphTrainer(CheckpointingTrainer):
 
     method: str
     config_class: ClassVar[type]
-    length_option: ClassVar[str] = "max_length"
+    length_option: str = "max_length"
     columns_read: ClassVar[set[str]] = set()
     fast_path: FastPath | None = None
     _flops_per_token: int | None = None

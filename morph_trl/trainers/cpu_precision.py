@@ -23,13 +23,16 @@ def settle_cpu_precision(init_kwargs: Kwargs, run: RunSetup, config: PreTrainedC
     args = init_kwargs["args"]
     if not (getattr(args, "may_use_cpu_bf16", False) and cpu_has_bf16()):
         return
-    pays = architecture(config).llama_layers and config.hidden_size >= _BF16_FROM_WIDTH
-    args.bf16 = pays and _is_plain_lora(init_kwargs, run) and not _keeps_fp32(args)
+    args.bf16 = gains_from_bf16(config) and _is_plain_lora(init_kwargs, run) and not _keeps_fp32(args)
     args.mixed_precision = "bf16" if args.bf16 else "no"
     if AcceleratorState._shared_state and AcceleratorState().mixed_precision != args.mixed_precision:
         AcceleratorState._reset_state()  # as Transformers does for each new config
     if args.bf16:
         logger.info("Training in bf16 mixed precision, which this CPU has instructions for. `--bf16 false` is fp32.")
+
+
+def gains_from_bf16(config: PreTrainedConfig) -> bool:
+    return cpu_has_bf16() and architecture(config).llama_layers and config.hidden_size >= _BF16_FROM_WIDTH
 
 
 def _is_plain_lora(init_kwargs: Kwargs, run: RunSetup) -> bool:

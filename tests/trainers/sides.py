@@ -9,7 +9,7 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import TrainerCallback
 
-import morph_trl
+from benchmarks.workloads import trainer_classes
 from morph_trl.models.hardware import pick_device
 from tests.tiny import DEVICE, tiny_model, tiny_tokenizer
 
@@ -25,7 +25,7 @@ def text(rng, low, high):
 
 def rows(method, count=8):
     rng = random.Random(0)
-    sides = {"sft": ["completion"], "dpo": ["chosen", "rejected"], "grpo": [], "kto": ["completion"]}[method]
+    sides = {"sft": ["completion"], "dpo": ["chosen", "rejected"], "grpo": [], "kto": ["completion"]}.get(method, [])
     return Dataset.from_list(
         [
             {"prompt": f"Be brief. {text(rng, 2, 9)} {i}?"}
@@ -60,7 +60,8 @@ def scripted(trainer_class):
         def _generate_single_turn(self, prompt_ids, *_, **__):
             rng = random.Random(str(prompt_ids))
             ends = [[self.processing_class.eos_token_id], []]
-            return [rng.choices(range(3, 300), k=rng.randint(1, 9)) + rng.choice(ends) for _ in prompt_ids], None, None
+            ids = [rng.choices(range(3, 300), k=rng.randint(1, 9)) + rng.choice(ends) for _ in prompt_ids]
+            return (ids, None, None) if isinstance(self, trl.GRPOTrainer) else ids
 
     return Scripted
 
@@ -83,8 +84,7 @@ class Run(TrainerCallback):
 
 
 def build(method, ours, folder, arch="llama", lora=False, data=None, model=None, extra=None, **options):
-    library, prefix = (morph_trl, "Morph") if ours else (trl, "")
-    trainer_class, config_class = (getattr(library, f"{prefix}{method.upper()}{x}") for x in ("Trainer", "Config"))
+    trainer_class, config_class = trainer_classes(method, ours)
     if model is None:
         model = tiny_model(arch, initializer_range=0.1)
         if options.get("beta") or options.get("sync_ref_model") or options.get("precompute_ref_log_probs") is False:
@@ -112,6 +112,9 @@ def build(method, ours, folder, arch="llama", lora=False, data=None, model=None,
     if method == "grpo":
         settings |= {"num_generations": 4, "max_completion_length": 10}
         extra.setdefault("reward_funcs", length_reward)
+        trainer_class = trainer_class if extra.pop("samples", False) else scripted(trainer_class)
+    if method == "distill":
+        extra.setdefault("teacher_model", tiny_model(arch, seed=1, initializer_range=0.2))
         trainer_class = trainer_class if extra.pop("samples", False) else scripted(trainer_class)
     if not ours:
         options.pop("max_tokens_per_pass", None)

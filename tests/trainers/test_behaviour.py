@@ -37,6 +37,10 @@ def test_the_private_names_that_we_override_are_still_trls():
         "SFT": {"_prepare_dataset"},
         "DPO": {"_prepare_dataset", "_precompute_ref_logps", "_compute_loss"},
         "KTO": {"_prepare_dataset", "_precompute_ref_logps"},
+        "Distillation": {
+            *("_tokenize_prompts", "_generate_single_turn", "_generate_and_score_completions"),
+            *("_get_last_hidden_state", "_compute_loss"),
+        },
         "GRPO": {
             *("_generate_single_turn", "_calculate_rewards", "_generate_and_score_completions"),
             *("_generate", "_compute_loss", "_get_per_token_logps_and_entropies"),

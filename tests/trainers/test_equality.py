@@ -5,7 +5,7 @@ import pytest
 from tests.tiny import tiny_model
 from tests.trainers.sides import assert_same, assert_same_gradients, build, train, with_lora
 
-METHODS = ["sft", "dpo", "grpo", "kto"]
+METHODS = ["sft", "dpo", "grpo", "kto", "distill"]
 # Mistral's window is 6 tokens here, and Mixtral trains with its balance loss.
 ARCHITECTURES = ["llama", "qwen2", "gpt2", "mistral", "mixtral"]
 
@@ -41,6 +41,8 @@ def test_equals_stock_trl_with_fewer_positions(method, arch, lora, checkpointing
         ("kto", {"loss_type": "apo_zero_unpaired", "desirable_weight": 2.0, "beta": 0.5}),
         ("kto", {"precompute_ref_log_probs": False, "max_length": 24}),
         ("kto", {"precompute_ref_log_probs": False, "lora": False}),
+        ("distill", {"beta": 0.0, "temperature": 2.0, "pad_to_multiple_of": 16}),
+        ("distill", {"beta": 0.3, "lora": False, "arch": "granite"}),
         ("grpo", {"beta": 0.1, "temperature": 0.7, "gradient_accumulation_steps": 2}),
         ("grpo", {"beta": 0.1, "lora": False, "temperature": 0.7}),
         ("grpo", {"loss_type": "grpo", "gradient_accumulation_steps": 4, "per_device_train_batch_size": 2}),
