@@ -27,6 +27,7 @@ nav:
   - Train:
       - training.md
       - rewards.md
+      - distillation.md
       - data.md
       - templates.md
       - models.md

@@ -6,8 +6,12 @@ A new method is a trainer file (see `trainers/dpo.py`), a record in `METHODS`, a
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
 from morph_trl.utils.errors import unknown
+
+if TYPE_CHECKING:
+    from morph_trl.trainers.config import MorphArguments
 
 
 class DatasetType(StrEnum):
@@ -65,7 +69,7 @@ class Method:
         return resolve_name(self.trainer)
 
     @property
-    def config_class(self) -> type:
+    def config_class(self) -> "type[MorphArguments]":
         return resolve_name(f"{self.trainer}.config_class")
 
     @property

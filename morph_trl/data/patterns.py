@@ -37,6 +37,12 @@ def adapted_pattern(trained: str, given: str | None) -> str:
     return _FIELD.sub(lambda found: found[0] if found[1] else f"{{{given}}}", trained)
 
 
+def follows(pattern: str, text: str) -> bool:
+    """Whether `text` starts and ends as every filling of `pattern` does."""
+    literals = _FIELD.sub(lambda found: found[1] or "\0", pattern).strip().split("\0")
+    return text.strip().startswith(literals[0]) and text.strip().endswith(literals[-1])
+
+
 def cell_text(value: Json) -> str:
     """A cell as text. Numbers stay as they were written."""
     if value is None or isinstance(value, str):

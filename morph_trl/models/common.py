@@ -21,10 +21,10 @@ def causal_lm(model: Model) -> PreTrainedModel:
 
 def head_logits(lm: PreTrainedModel, hidden: Tensor) -> Tensor:
     """The fp32 logits that the model's own `forward` computes from its last hidden states."""
-    logits = lm.get_output_embeddings()(hidden).float()
-    if (scaling := getattr(lm.config, "logits_scaling", 1.0)) != 1:
+    logits, config = lm.get_output_embeddings()(hidden).float(), lm.config.get_text_config()
+    if (scaling := getattr(config, "logits_scaling", 1.0)) != 1:
         logits = logits / scaling
-    softcap = getattr(lm.config, "final_logit_softcapping", None)
+    softcap = getattr(config, "final_logit_softcapping", None)
     return torch.tanh(logits / softcap) * softcap if softcap else logits
 
 

@@ -100,11 +100,11 @@ def saved_features(path: Source, revision: str | None = None) -> set[str]:
     return {*names, *([method.feature] if method and method.feature else [])}
 
 
-def fingerprint(path: Source) -> str:
+def fingerprint(path: Source, revision: str | None = None) -> str:
     """A digest that changes with the weights, the configs or the chat template at `path`."""
     if Path(path).is_dir():
         patterns = ("*.safetensors", "pytorch_model*.bin", "*config.json", "tokenizer.json", "*.jinja", *FEATURE_FILES)
         return digest_files(sorted({file for name in patterns for file in Path(path).glob(name)}), with_names=True)
     # The Hub's cache keeps each commit's files in a folder named after it.
-    config = find_file(path, "adapter_config.json") or find_file(path, "config.json")
+    config = find_file(path, "adapter_config.json", revision) or find_file(path, "config.json", revision)
     return digest(f"{path}@{config.parent.name if config else ''}")

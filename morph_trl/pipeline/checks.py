@@ -38,7 +38,7 @@ def check_pipeline(pipeline: Pipeline) -> None:
         try:
             check_evaluation_options(step, models, pipeline.folder)
             if step.kind in METHODS:
-                models[step.name] = _check_training(step, models.get(step.source or ""), mined, pipeline.folder)
+                models[step.name] = _check_training(step, models, mined, pipeline.folder)
                 mined = None
                 continue
             check_dtype(step.settings.get("dtype"))
@@ -68,11 +68,14 @@ def _check_inputs_are_kept(pipeline: Pipeline) -> None:
                 )
 
 
-def _check_training(step: Step, model: ModelInfo | None, mined: str | None, folder: Path) -> ModelInfo:
+def _check_training(step: Step, models: dict[str, ModelInfo], mined: str | None, folder: Path) -> ModelInfo:
     """Returns the predicted result. `mined` is the format of the rows that a `mine` stage will write for this one."""
+    model = models.get(step.source or "")
     source = (model.path or str(folder / str(step.source))) if model else None
     stage = step.stage(source, folder / step.name)
-    stage.pending = {option for option in OTHER_MODELS if Path(str(stage.given.get(option))).parent == folder}
+    others = {option: Path(str(stage.given.get(option))) for option in OTHER_MODELS}
+    earlier = {folder / name: made.tokenizer for name, made in models.items()}
+    stage.pending = {option: earlier[path] for option, path in others.items() if path in earlier}
     with starting_model(stage):
         model = model or replace(ModelInfo.of(stage.model.model_name_or_path), path=None)
         model = replace(model, tokenizer=copy.deepcopy(model.tokenizer))  # the stage may change its template

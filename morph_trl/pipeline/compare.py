@@ -12,7 +12,6 @@ from morph_trl.pipeline.ledger import MARKER
 from morph_trl.pipeline.ranking import Entry, rank, verdict, write_ranking
 from morph_trl.pipeline.run_directory import EVALUATION
 from morph_trl.utils.errors import MorphError
-from morph_trl.utils.ranks import is_main_process
 from morph_trl.utils.types import JsonDict
 
 _SAVED_ROWS = "These are the rows that training was evaluated on. Once you choose by them, they are no test set."
@@ -45,8 +44,7 @@ def compare_runs(request: EvalRequest, report: str) -> JsonDict:
     ]
     result = rank(entries, request.metric)
     notes = [] if request.task or request.data else [_SAVED_ROWS]
-    if is_main_process():
-        write_ranking(Path(report), "morph-trl compare", result, notes)
+    write_ranking(Path(report), "morph-trl compare", result, notes)
     return result | {"notes": notes, "conclusion": verdict(result), "report": report}
 
 

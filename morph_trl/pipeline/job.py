@@ -10,15 +10,20 @@ from morph_trl.data.chat import special_token_escaper
 from morph_trl.data.job import NO_JOB, TABLE_TASKS, Job, job_of, set_job
 from morph_trl.data.masks import encode
 from morph_trl.data.templates import apply_template
+from morph_trl.pipeline.validation import generates_in_training
 from morph_trl.stage.hooks import Inputs, stage_features
 from morph_trl.stage.options import Stage
 from morph_trl.stage.recipes import read_columns
 from morph_trl.trainers.base import MorphTrainer
+from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger, printable, with_interval
+from morph_trl.utils.ranks import is_sharded
 from morph_trl.utils.types import Row
 
 if TYPE_CHECKING:
+    from morph_trl.evaluation.callback import EvaluationCallback
     from morph_trl.evaluation.results import Evaluation
+    from morph_trl.pipeline.mislabelled import LabelHistory
     from morph_trl.tasks.table import TableTask
 
 TEST_ROWS = 2000  # the most that the closing evaluation takes
@@ -31,11 +36,15 @@ def table_task(stage: Stage) -> "TableTask | None":
 
 
 def inherit_job(stage: Stage, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Before its rows are read, give the task the pattern and the labels or schema of a model that it continues."""
-    if (task := table_task(stage)) and (job := job_of(tokenizer)).task == task.name:
+    """Before its rows are read, give the task the pattern and the labels or schema that the stage carries on."""
+    if (task := table_task(stage)) and (job := _given_job(stage) or job_of(tokenizer)).task == task.name:
         task.trained_columns, task.inherited = job.columns, job.options
     if task and stage.data.max_rows:
         task.drawn = stage.data.max_rows, stage.args.seed
+
+
+def _given_job(stage: Stage) -> Job | None:
+    return next(filter(None, (feature.job() for feature in stage_features(stage))), None)
 
 
 def set_up_job(stage: Stage, inputs: Inputs, config: PreTrainedConfig, mined: bool) -> None:
@@ -53,8 +62,7 @@ def set_up_job(stage: Stage, inputs: Inputs, config: PreTrainedConfig, mined: bo
     elif task:
         job = NO_JOB if stage.data.pretrain else task.remembered_job() or NO_JOB
     else:
-        known = (feature.job() for feature in stage_features(stage))
-        job = next(filter(None, known), None) or Job(columns=read_columns(stage.data.columns) or {})
+        job = _given_job(stage) or Job(columns=read_columns(stage.data.columns) or {})
     if (before.task or before.pattern) and (before.task, before.pattern) != (job.task, job.pattern):
         inputs.notes.append(f"the starting model's job is replaced: {before.task or 'the prompt'} {before.pattern!r}")
     set_job(inputs.tokenizer, job)
@@ -112,7 +120,37 @@ def evaluate_job(
     return summarise(task, graded, result.settings)
 
 
-def conclude_job(trainer: MorphTrainer, stage: Stage) -> "Evaluation | None":
+def label_history(trainer: MorphTrainer, stage: Stage) -> "LabelHistory | None":
+    """Start to record how well a classifier fits each row's label, if it is trained on those."""
+    classifies, method = table_task(stage) and stage.data.task == "classification", stage.method
+    if not classifies or not method.supervised or method.uses_teacher or is_sharded(trainer):
+        return None
+    from morph_trl.pipeline.mislabelled import LabelHistory
+
+    return LabelHistory(trainer)
+
+
+def close_job(
+    trainer: MorphTrainer,
+    stage: Stage,
+    inputs: Inputs,
+    evaluation: "EvaluationCallback | None",
+    history: "LabelHistory | None",
+) -> "tuple[Evaluation | None, list[Row]]":
+    """After training: the evaluation that the run is saved with, and the rows that are likely mislabelled."""
+    last, suspects = evaluation.last if evaluation else None, []
+    try:
+        if evaluation and evaluation.spares_test_split:
+            last = evaluation.task is stage.task and evaluate_job(trainer, stage, rows=evaluation.rows) or last
+        elif table_task(stage) and generates_in_training(stage):
+            last = _conclude_job(trainer, stage) or last
+        suspects = history.suspects(stage.task, inputs) if history else []  # type: ignore[arg-type]
+    except MorphError as error:  # the model must still be saved
+        trainer.warnings.append(f"The closing evaluation failed, so no confidence may be calibrated: {error}")
+    return last, suspects
+
+
+def _conclude_job(trainer: MorphTrainer, stage: Stage) -> "Evaluation | None":
     """`evaluate_job`, with the task's baselines, and the result in the log."""
     from morph_trl.evaluation.baselines import baseline_lines, with_baselines
 

@@ -1,18 +1,16 @@
 """Several runs on the same prompts, ranked: which settings differ, what each cost, and which are within noise."""
 
 from dataclasses import dataclass, field
-from importlib.resources import files
 from pathlib import Path
 from typing import cast
 
-from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 
 from morph_trl.checkpointing.identity import changed_settings
 from morph_trl.evaluation.results import Evaluation, compare, lower_is_better, table_cell
+from morph_trl.pipeline.pages import write_page
 from morph_trl.pipeline.plots import BLUE, ORANGE, new_axes, svg_uri
 from morph_trl.utils.errors import MorphError, unknown
-from morph_trl.utils.files import write_file
 from morph_trl.utils.logging import with_interval
 from morph_trl.utils.types import Json, JsonDict
 
@@ -124,17 +122,5 @@ def write_ranking(path: Path, title: str, result: JsonDict, notes: list[str]) ->
     names = dict.fromkeys(metric for run in runs for metric in run["metrics"])
     cells = ([with_interval(run["metrics"][x]) if x in run["metrics"] else "" for x in names] for run in result["runs"])
     metrics = [["run", *names], *([run["run"], *own] for run, own in zip(result["runs"], cells, strict=True))]
-    template = files("morph_trl.pipeline").joinpath("ranking.html").read_text("utf-8")
-    page = (
-        Environment(autoescape=True, undefined=StrictUndefined)
-        .from_string(template)
-        .render(
-            title=title,
-            verdict=verdict(result),
-            chart=svg_uri(axes),
-            ranking=ranking_table(result),
-            metrics=metrics,
-            notes=notes,
-        )
-    )
-    write_file(path, page.encode("utf-8", "replace"))
+    tables: JsonDict = {"ranking": ranking_table(result), "metrics": metrics}
+    write_page(path, "ranking.html", title=title, verdict=verdict(result), chart=svg_uri(axes), notes=notes, **tables)

@@ -1,21 +1,18 @@
-"""A run's report: one HTML page that needs no other file, no network and no script."""
+"""A run's report, as one web page."""
 
 from __future__ import annotations
 
 import json
 from base64 import b64encode
 from dataclasses import dataclass, field
-from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jinja2 import Environment, StrictUndefined
 from matplotlib.ticker import MaxNLocator
 
+from morph_trl.pipeline.pages import write_page
 from morph_trl.pipeline.plots import BLUE, ORANGE, History, new_axes, series, svg_uri
-from morph_trl.utils.files import write_file
 from morph_trl.utils.logging import logger
-from morph_trl.utils.ranks import is_main_process
 from morph_trl.utils.types import JsonDict
 
 if TYPE_CHECKING:
@@ -61,9 +58,10 @@ def write_report(
 
         against = {stage.name: stage.against for stage in stages if stage.against}
         sections = metric_sections(evaluations, [(stage.name, stage.history) for stage in stages], against)
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"plain": _plain, "prompt_text": _prompt_text}
-    page = environment.from_string(files("morph_trl.pipeline").joinpath("report.html").read_text("utf-8")).render(
+    write_page(
+        Path(path).expanduser(),
+        "report.html",
+        {"plain": _plain, "prompt_text": _prompt_text},
         title=title,
         **sections,
         warnings=[f"{stage.name}: {warning}" for stage in stages for warning in stage.warnings],
@@ -71,8 +69,6 @@ def write_report(
         settings=settings,
         versions=versions,
     )
-    if is_main_process():
-        write_file(Path(path).expanduser(), page.encode("utf-8", "replace"))
     return sections["flags"]
 
 

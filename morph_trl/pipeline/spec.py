@@ -130,6 +130,10 @@ def _option_names(kind: str) -> set[str]:
     return _parameters(kind).keys() - {"model_id", "reading"} | {*_TASK, *others}
 
 
+def _unused(step: Step) -> set[str]:
+    return set(METHODS[step.kind].config_class.unused_fields(step.settings) if step.kind in METHODS else ())
+
+
 def _parameters(kind: str) -> dict[str, Parameter]:
     """The options of the function behind a stage that does not train."""
     parameters = signature(_GENERATING.get(kind) or resolve_name(STAGE_KINDS[kind]).run).parameters
@@ -165,7 +169,7 @@ def read_pipeline(recipe: str, overrides: JsonDict) -> Pipeline:
         raise MorphError(f"{path} starts from an `architecture`, so `model_name_or_path` would have no effect.")
     if all(step.source for step in steps) and (key := next((k for k in _NEW_MODEL if k in shared | overrides), None)):
         raise MorphError(f"`{key}` has no effect: no stage starts from an `architecture`.")
-    known = set().union(*(_option_names(step.kind) for step in steps if step.kind != ROUNDS), own)
+    known = set().union(*(_option_names(step.kind) - _unused(step) for step in steps if step.kind != ROUNDS), own)
     known.update(EVAL_READING if not all(step.has_task for step in steps) else ())
     for key in (*shared, *overrides):
         if key not in known:
@@ -174,6 +178,10 @@ def read_pipeline(recipe: str, overrides: JsonDict) -> Pipeline:
     for (index, step), option in product(enumerate(steps), OTHER_MODELS):  # an earlier stage, or else a saved model
         makers = [s.name for s in steps[:index] if s.makes_model and not s.round and s.kind != ROUNDS]
         if (other := step.settings.get(option)) == START and model:
+            if step.settings.get("model_revision"):
+                raise MorphError(
+                    f"`{option}: start` cannot follow `model_revision`. Download that, and give its folder."
+                )
             step.settings[option] = model
         elif any(other in (name, name.partition("-")[2]) for name in makers):
             step.settings[option] = str(folder / _find_stage(index + 1, "model", other, makers))
@@ -237,6 +245,10 @@ def _read_step(
     makers = [step.name for step in earlier if step.makes_model]
     if makers and not (included | own).get("architecture"):
         shared, overrides = ({k: v for k, v in layer.items() if k not in _NEW_MODEL} for layer in (shared, overrides))
+    if kind in METHODS:
+        shared, overrides = (
+            _for_method(kind, layer, own, included | shared | overrides) for layer in (shared, overrides)
+        )
     settings = _merge([included, shared, own, overrides], keys)
     if sources.get("reward_funcs") and (has_task or not sources.get("data")):
         raise MorphError(f"Stage {number}: `reward_funcs` grade the prompts in `data`, with no task (`task: null`).")
@@ -265,6 +277,15 @@ def _read_step(
     if against:
         step.against = _find_stage(number, "evaluation", against, [s.name for s in earlier if s.kind == "eval"])
     return step
+
+
+def _for_method(kind: str, layer: JsonDict, own: JsonDict, others: JsonDict) -> JsonDict:
+    """Of the pipeline-wide keys in `layer`, those that are meant for a training stage whose own keys are `own`."""
+    config = METHODS[kind].config_class
+    if key := next((key for key in config.own_meaning if key in layer and key not in own), None):
+        raise MorphError(f"`{key}` means something else to {kind} than to other stages. Set it under each stage.")
+    kept_out = (*config.own_meaning, *config.unused_fields(others | own))
+    return {key: value for key, value in layer.items() if key not in kept_out}
 
 
 def _find_stage(number: int, what: str, name: Json, earlier: list[str]) -> str:

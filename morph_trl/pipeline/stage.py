@@ -26,7 +26,7 @@ from morph_trl.models.quantization import four_bit_record
 from morph_trl.models.record import versions
 from morph_trl.models.saved import absolute_name, adapter_base, base_of, base_revision, saved_record
 from morph_trl.pipeline.inputs import gather_inputs, limit_held_out
-from morph_trl.pipeline.job import conclude_job, evaluate_job, table_task
+from morph_trl.pipeline.job import close_job, label_history, table_task
 from morph_trl.pipeline.policy import check_model, load_policy, starting_model
 from morph_trl.pipeline.progress import Progress
 from morph_trl.pipeline.report import StageRecord, write_report
@@ -44,15 +44,13 @@ from morph_trl.stage.hooks import Inputs, ModelInfo
 from morph_trl.stage.options import Stage
 from morph_trl.trainers.base import MorphTrainer
 from morph_trl.utils.digests import digest_files
-from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
 from morph_trl.utils.paths import task_sources
-from morph_trl.utils.ranks import is_sharded, run_on_main_process
+from morph_trl.utils.ranks import run_on_main_process
 from morph_trl.utils.types import Json, JsonDict
 
 if TYPE_CHECKING:
     from morph_trl.evaluation import EvaluationCallback
-    from morph_trl.pipeline.mislabelled import LabelHistory
 
 OnBuilt = Callable[[MorphTrainer, "EvaluationCallback | None"], None]
 
@@ -116,7 +114,7 @@ def train(
 
         if on_built:
             on_built(trainer, evaluation)
-        history = _label_history(trainer, stage, mined)
+        history = None if mined else label_history(trainer, stage)
 
         # Train.
         with closing(progress):
@@ -126,16 +124,7 @@ def train(
             logger.info(f"Keeping the best checkpoint, {Path(trainer.state.best_model_checkpoint).name}: {best}.")
         if evaluation and (keeps_best or args.resume_from_checkpoint and evaluation.last is None):
             trainer.evaluate()  # so that the report shows the model that is saved
-        last = evaluation.last if evaluation else None
-        suspects = []
-        try:
-            if evaluation and evaluation.spares_test_split:
-                last = evaluation.task is stage.task and evaluate_job(trainer, stage, rows=evaluation.rows) or last
-            elif table_task(stage) and generates_in_training(stage):
-                last = conclude_job(trainer, stage) or last
-            suspects = history.suspects(stage.task, inputs) if history else []  # type: ignore[arg-type]
-        except MorphError as error:  # the model must still be saved
-            trainer.warnings.append(f"The closing evaluation failed, so no confidence may be calibrated: {error}")
+        last, suspects = close_job(trainer, stage, inputs, evaluation, history)
         for feature in inputs.features:
             feature.report(last.metrics if last else {})
 
@@ -231,17 +220,9 @@ def add_evaluation(trainer: MorphTrainer, stage: Stage, inputs: Inputs) -> "Eval
     if task is None and {"completion", "chosen", "messages"}.isdisjoint(held_out.column_names):
         return None  # no reference answers; the trainer still reports its own loss and rewards
     callback = EvaluationCallback(trainer, task, rows, seed=stage.args.seed, template=stage.args.template)
+    callback.with_loss = stage.method.needs_bad_answers  # which gives the preference
     trainer.add_callback(callback)
     return callback
-
-
-def _label_history(trainer: MorphTrainer, stage: Stage, mined: str | None) -> "LabelHistory | None":
-    classifies = table_task(stage) and stage.data.task == "classification"
-    if not classifies or not stage.method.supervised or stage.method.uses_teacher or mined or is_sharded(trainer):
-        return None
-    from morph_trl.pipeline.mislabelled import LabelHistory
-
-    return LabelHistory(trainer)
 
 
 def _facts(trainer: MorphTrainer, metrics: dict[str, float], seconds: float) -> JsonDict:

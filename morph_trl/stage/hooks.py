@@ -98,7 +98,7 @@ class StageFeature:
         """Refuse a starting model that the stage cannot train with this feature."""
 
     def job(self) -> Job | None:
-        """What the new model remembers, if the stage has no task and this feature knows."""
+        """The job that the new model carries on, in place of the starting model's."""
         return None
 
     def transform(self, inputs: Inputs) -> None:

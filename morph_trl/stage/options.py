@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from transformers import TrainingArguments
+from transformers import PreTrainedTokenizerBase, TrainingArguments
 from trl import ModelConfig
 
 from morph_trl.data.job import TABLE_TASKS
@@ -94,7 +94,7 @@ class Stage:
         given: The options that the user set, as opposed to defaults.
         components: The configs of the components requested for a new adapter.
         defaults: The options that the task has set.
-        pending: While a pipeline is checked, the options that name the model of a stage that has yet to run.
+        pending: While a pipeline is checked, each option that names a model yet to be trained, and its tokenizer.
     """
 
     method: Method
@@ -104,7 +104,7 @@ class Stage:
     given: JsonDict
     components: Components = field(default_factory=dict)
     defaults: JsonDict = field(default_factory=dict)
-    pending: set[str] = field(default_factory=set)
+    pending: dict[str, PreTrainedTokenizerBase] = field(default_factory=dict)
 
     def apply_defaults(self, defaults: JsonDict) -> None:
         """Set those of a task's options that the user has not. Its learning rate and LoRA settings are an adapter's."""

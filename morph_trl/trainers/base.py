@@ -117,6 +117,12 @@ class MorphTrainer(CheckpointingTrainer):
         """The values that the next log line averages, for training or evaluation as the model's mode says."""
         return self._metrics["train" if self.model.training else "eval"]
 
+    def warn(self, warning: str) -> None:
+        """Log it once, and keep it among `warnings`."""
+        if warning not in self.warnings:
+            self.warnings.append(warning)
+            logger.warning(warning)
+
     def parameter_counts(self) -> dict[str, int] | None:
         """An adapter's trainable parameters by feature, with the rest under "lora". None without an adapter."""
         if not hasattr(self.model, "peft_config"):

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import torch
 from transformers import TrainingArguments
@@ -9,6 +10,7 @@ from transformers import TrainingArguments
 from morph_trl.data.settings import Settings, check_template_name
 from morph_trl.models.hardware import pick_device, pick_precision
 from morph_trl.utils.errors import MorphError
+from morph_trl.utils.types import Kwargs
 
 _SWITCH = {"nargs": "?", "const": True}  # a flag that defaults to None would otherwise need a value
 
@@ -40,6 +42,13 @@ class MorphArguments:
         default=None,
         metadata={"help": "Default: on for a GPU without native bf16, unless the model overflows in fp16.", **_SWITCH},
     )
+
+    own_meaning: ClassVar[tuple[str, ...]] = ()  # fields that mean something else in other configs
+
+    @staticmethod
+    def unused_fields(settings: Kwargs) -> tuple[str, ...]:
+        """The fields that have no effect beside `settings`. A pipeline does not pass its own values of them on."""
+        return ()
 
     def __post_init__(self) -> None:
         check_template_name(self.template)

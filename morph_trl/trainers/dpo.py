@@ -16,7 +16,6 @@ from morph_trl.fastpath.head import Head
 from morph_trl.feature import Loss, Rows
 from morph_trl.trainers.collapse import CollapseMonitor
 from morph_trl.trainers.reference import ReferenceArguments, ReferenceTrainer
-from morph_trl.utils.logging import logger
 from morph_trl.utils.types import Kwargs
 
 _ROUNDING = 5e-7  # the relative error of a log-probability in fp32
@@ -67,8 +66,7 @@ class MorphDPOTrainer(ReferenceTrainer, DPOTrainer):
             metrics["rewards/accuracies"][-1] = 0.0
         (reward, logp), has_sft_loss = sides[0], "sft" in self.loss_types
         if model.training and self.beta and (warning := self._collapse.observe(logp, reward / self.beta, has_sft_loss)):
-            self.warnings.append(warning)
-            logger.warning(warning)
+            self.warn(warning)
         return result
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:

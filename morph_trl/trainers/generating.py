@@ -1,6 +1,6 @@
 """`GeneratingTrainer`: what GRPO and distillation share. Prompts are checked, and completed by our sampler."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from typing import Any
 
@@ -36,7 +36,10 @@ class GeneratingTrainer(MorphTrainer):
             self._stop_at_end_of_turn()
         self._rows: list[JsonDict] = []  # the `_PROMPT_COLUMNS` of the prompts that are being completed
         self.has_engine = self.use_vllm or getattr(self, "use_transformers_continuous_batching", False)
-        rows = prompts_per_generation(self.args) * getattr(self.args, "num_generations", 1) // self.args.world_size
+        prompts = prompts_per_generation(self.args)
+        if isinstance(self.train_dataset, Sized) and (left := len(self.train_dataset) % prompts):
+            logger.info(f"Each epoch leaves out {left:,} of {len(self.train_dataset):,} rows, which fill no batch.")
+        rows = prompts * getattr(self.args, "num_generations", 1) // self.args.world_size
         self._sampler = Sampler(self.model, usual_rows=rows if hasattr(self.model, "peft_config") else None)
         self._uses_sampler = self.fast_path is not None and not self.has_engine and not unsupported_reason(self.model)
         if self._uses_sampler and (options := unmatched_options(self.model.generation_config, self.generation_kwargs)):

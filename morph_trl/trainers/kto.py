@@ -86,23 +86,22 @@ class MorphKTOTrainer(ReferenceTrainer, KTOTrainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         super().log(logs, start_time)
-        reward = self.state.log_history[-1].get("rewards/chosen", 0)
-        if reward < _COLLAPSED and _COLLAPSE not in self.warnings:
-            self.warnings.append(_COLLAPSE)
-            logger.warning(_COLLAPSE)
+        if self.state.log_history[-1].get("rewards/chosen", 0) < _COLLAPSED:
+            self.warn(_COLLAPSE)
 
     def _check_balance(self, good: int, rows: int) -> None:
         bad = rows - good
         logger.info(f"Labels: {good:,} good, {bad:,} bad.")
         if not (good and bad):
-            warning = f"Every row is labelled {'good. SFT suits that' if good else 'bad, so none shows what to write'}."
+            self.warn(
+                f"Every row is labelled {'good. SFT suits that' if good else 'bad, so none shows what to write'}."
+            )
         elif not 1 / _IMBALANCE <= good * self.desirable_weight / (bad * self.undesirable_weight) <= _IMBALANCE:
             balanced = bad * self.undesirable_weight / good
-            warning = f"One label outweighs the other. `desirable_weight: {balanced:.2g}` would balance them."
-        else:
-            return
-        self.warnings.append(warning)
-        logger.warning(warning)
+            self.warn(
+                f"One label outweighs the other. `desirable_weight: {balanced:.2g}` would balance them. Where bad "
+                "answers differ from good ones in few tokens, it can take three times that."
+            )
 
 
 def _with_neighbours(batch: dict[str, list]) -> dict[str, list]:

@@ -22,7 +22,8 @@ from morph_trl.models.loading import load_tokenizer
 from morph_trl.pipeline import stage
 from morph_trl.trainers.distillation import cache, divergence, trainer
 from morph_trl.trainers.distillation.teacher import Teacher
-from tests.jobs import write
+from tests.fastpath.models import scoring_only_model
+from tests.jobs import labelled, write
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 from tests.trainers.sides import CLOSE, assert_same, assert_same_gradients, build, rows, train, with_lora
 
@@ -238,6 +239,59 @@ def test_a_dry_run_counts_the_steps_of_the_real_one(flags, tiny_dir, teacher, ru
     assert not Path("out").exists() and main(command) == 0 and len(losses()) == steps == 9
 
 
+def test_a_capped_head_gives_the_plain_paths_loss(tmp_path, monkeypatch):
+    def loss(fast_path):
+        monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / str(fast_path))
+        student, teacher = scoring_only_model("gemma4"), with_lora(scoring_only_model("gemma4"))
+        options = {"model": student, "extra": {"teacher_model": teacher}, "fast_path": fast_path}
+        run = train("distill", True, tmp_path, data=rows("sft"), teacher_top_logits=8, **options)
+        assert bool(run.trainer.fast_path) == fast_path
+        return run.logs[0]["loss"]
+
+    assert loss(True) == pytest.approx(loss(False), rel=1e-3)
+
+
+def test_a_classifier_must_be_asked_in_its_pattern_and_for_its_labels(tiny_dir, classifier, error_of):
+    texts, short = write("texts.csv", [{"body": f"cats {i}"} for i in range(8)]), ["--max_completion_length", 2]
+    other = error_of(*distill(tiny_dir, classifier, texts, "--prompt_pattern", "Translate: {body}"))
+    assert "like 'Topic of: {text}', and these are like 'Translate: cats 0'" in other
+    assert main(distill(tiny_dir, classifier, texts, "--columns", "{prompt: body}", *short)) == 0
+    rendered = write("rendered.jsonl", [{"prompt": f"Topic of: cats {i}"} for i in range(8)])
+    assert main(distill(tiny_dir, classifier, rendered, *short, output="rendered")) == 0
+    assert losses("rendered") == losses()
+    known, task = labelled(60), [*CACHED, "--task", "classification", "--max_steps", 1]
+    renamed = write("new.csv", [row | {"category": f"x{row['category']}"} for row in known])
+    assert "does not know 3 of these labels" in error_of(*distill(tiny_dir, classifier, renamed, *task, output="new"))
+    assert main(distill(tiny_dir, classifier, write("known.csv", known), *task, output="known")) == 0
+    assert job_of(load_tokenizer("known")).pattern == "Topic of: {text}"
+
+
+def test_a_student_with_no_template_gets_the_teachers_and_its_added_tokens(tiny_base_dir, caplog):
+    sft = ["sft", "--model_name_or_path", str(tiny_base_dir), "--dataset_name", str(write("rows.jsonl", ANSWERED))]
+    assert main([*sft, "--use_peft", "--template", "chatml", "--max_steps", "1", "--output_dir", "teacher"]) == 0
+    flags = ["--use_peft", "--max_steps", 1, "--max_completion_length", 3]
+    assert main(distill(tiny_base_dir, "teacher", write("prompts.jsonl", PROMPTS), *flags)) == 0
+    assert load_tokenizer("out").chat_template == load_tokenizer("teacher").chat_template
+    assert main(distill(tiny_base_dir, "teacher", "rows.jsonl", *CACHED, "--template", "none", output="raw")) == 0
+    assert caplog.text.count("gets these prompts with no chat template") == 2  # at the start and at the end
+
+
+def test_a_pipeline_distils_the_classifier_that_it_trains(tiny_dir, run_json, error_of):
+    first = {"task": "classification", "dataset_name": str(write("train.csv", labelled(60)))}
+    texts = str(write("texts.csv", [{"text": f"cats {i}"} for i in range(8)]))
+    second = {"teacher_model_name_or_path": "sft", "start_from": "start", "dataset_name": texts}
+    recipe = {"model_name_or_path": str(tiny_dir), "max_steps": 1, "max_length": 256, "max_completion_length": 2}
+    Path("p.yaml").write_text(yaml.safe_dump(recipe | {"stages": [{"sft": first}, {"distill": second}]}))
+    assert job_of(load_tokenizer(run_json("run", "p.yaml")["model"])).task == "classification"
+    assert "`beta` means something else to distill" in error_of("run", "p.yaml", "--beta", "0.1")
+
+
+def test_the_students_precision_does_not_change_the_cache(tiny_dir, teacher, loads, monkeypatch):
+    monkeypatch.setattr("morph_trl.trainers.distillation.teacher.gains_from_bf16", lambda config: True)
+    assert main(distill(tiny_dir, teacher, write("rows.jsonl", ANSWERED), *CACHED, "--dtype", "float32")) == 0
+    assert len(loads) == 1
+
+
 def test_mistakes_are_named_before_any_weights_load(tiny_dir, teacher, loads, error_of):
     data = write("rows.jsonl", ANSWERED)
     assert "`teacher_model_name_or_path`" in error_of("distill", "--model_name_or_path", tiny_dir, "--task", "gsm8k")
@@ -247,6 +301,8 @@ def test_mistakes_are_named_before_any_weights_load(tiny_dir, teacher, loads, er
         "`max_length` has no effect without": ["--max_length", 64],
         "must be from 1 to": ["--teacher_top_logits", 0],
         "must be above 0": ["--temperature", 0],
+        "has no labels": ["--label_smoothing_factor", 0.1],
+        "takes `dtype`, and not `torch_dtype`": ["--teacher_model_init_kwargs", "{torch_dtype: float32}"],
         "is for GRPO": ["--reward_funcs", "answer_reward"],
         "does not train components": ["--components", "memory"],
         "Remove `dataset_streaming`": [*CACHED, "--dataset_streaming", "--max_steps", 1],

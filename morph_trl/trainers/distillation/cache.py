@@ -25,11 +25,10 @@ from morph_trl.fastpath.allocator import return_freed_memory
 from morph_trl.fastpath.fast_path import FastPath
 from morph_trl.fastpath.scoring import INFERENCE_BUDGET
 from morph_trl.feature import Rows
-from morph_trl.models.architectures import position_limit
 from morph_trl.models.common import inference
 from morph_trl.models.hardware import oom_advice
 from morph_trl.trainers.distillation.divergence import scored_logits, with_rest
-from morph_trl.trainers.distillation.teacher import Teacher, teacher_fast_path
+from morph_trl.trainers.distillation.teacher import Teacher, check_length, teacher_fast_path
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
 from morph_trl.utils.types import JsonDict, Model
@@ -85,13 +84,11 @@ class TopLogits:
                     write_cache_file(file, save(self._score(model, fast_path, part)))
 
     def _score(self, model: Model, fast_path: FastPath | None, part: JsonDict) -> dict[str, Tensor]:
-        longest, limit = max(map(len, part["input_ids"])), position_limit(model.config)
-        if limit and longest > limit:
-            raise MorphError(f"A row has {longest:,} tokens, and the teacher {limit:,} positions. Lower `max_length`.")
+        check_length(model, longest := max(map(len, part["input_ids"])), "max_length")
         size = max(2 * INFERENCE_BUDGET // longest, 1) if fast_path else 1  # the plain path holds a row's full logits
         ids, log_probs = [], []
         for start in range(0, len(part["input_ids"]), size):
-            batch = padded(*(part[name][start : start + size] for name in ("input_ids", "labels")), model.device)
+            batch = padded(part["input_ids"][start : start + size], part["labels"][start : start + size], model.device)
             for logits in scored_logits(model, fast_path, *batch):
                 whole = (logits() / self._args.temperature).log_softmax(1)
                 top = whole[:, : self._vocabulary].topk(self._top).indices

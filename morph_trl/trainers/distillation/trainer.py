@@ -20,16 +20,14 @@ from morph_trl.data.masks import IGNORE
 from morph_trl.fastpath.head import Head
 from morph_trl.fastpath.states import hidden_states
 from morph_trl.models.common import causal_lm
-from morph_trl.models.distributed import sharding
 from morph_trl.models.setup import map_datasets
 from morph_trl.trainers.config import check_prompt_count
 from morph_trl.trainers.distillation.cache import ROW, TopLogits, padded
 from morph_trl.trainers.distillation.config import MorphDistillationConfig
 from morph_trl.trainers.distillation.divergence import CHUNK, divergence, scored_logits, with_rest
-from morph_trl.trainers.distillation.teacher import MISSING, Teacher, teacher_fast_path
+from morph_trl.trainers.distillation.teacher import MISSING, Teacher, check_length, teacher_fast_path
 from morph_trl.trainers.generating import GeneratingTrainer
 from morph_trl.utils.errors import MorphError
-from morph_trl.utils.logging import logger
 from morph_trl.utils.types import JsonDict, Kwargs
 
 
@@ -66,18 +64,17 @@ class MorphDistillationTrainer(GeneratingTrainer, DistillationTrainer):
             raise MorphError(MISSING)
         init_kwargs["teacher_model"], several = given, isinstance(given, dict)
         is_cached = getattr(args, "teacher_top_logits", None)
-        if is_cached and (several or not self.run.text_only or init_kwargs.get("tools")):
+        if is_cached and (several or tokenizer is None or not self.run.text_only or init_kwargs.get("tools")):
             raise MorphError("`teacher_top_logits` takes one teacher, rows of text, and no `tools` to run.")
-        if not self.run.text_only:
+        if tokenizer is None or not self.run.text_only:
             return
         options = args.teacher_model_init_kwargs or {}
         sources, options = (given, options) if several else ({None: given}, {None: options})
         if others := options.keys() - sources.keys():
-            raise MorphError(f"`teacher_model_init_kwargs` has an entry for {min(others)!r}, which is no teacher.")
+            raise MorphError(f"`teacher_model_init_kwargs` has an entry for {others.pop()!r}, which is no teacher.")
         teachers = {name: Teacher.of(source, args, options.get(name)) for name, source in sources.items()}
         for warning in filter(None, (teacher.check(tokenizer) for teacher in teachers.values())):
-            self.warnings.append(warning)
-            logger.warning(warning)
+            self.warn(warning)
         if is_cached:
             self.top_logits = cache = TopLogits(teachers[None], len(tokenizer))
             map_datasets(init_kwargs, lambda rows, name: self._prepare_rows(rows, tokenizer, args, name))
@@ -86,11 +83,10 @@ class MorphDistillationTrainer(GeneratingTrainer, DistillationTrainer):
             init_kwargs["teacher_model"] = None
             return
         super()._configure(init_kwargs)
-        if not sharding(args):
-            loaded = {name: teacher.load() for name, teacher in teachers.items()}
-            init_kwargs["teacher_model"] = loaded if several else loaded[None]
-            # TRL refuses them beside a loaded teacher. They are put back for the run's record.
-            self._init_kwargs_of_teacher, args.teacher_model_init_kwargs = args.teacher_model_init_kwargs, None
+        loaded = {name: teacher.load() for name, teacher in teachers.items()}
+        init_kwargs["teacher_model"] = loaded if several else loaded[None]
+        # TRL refuses them beside a loaded teacher. They are put back for the run's record.
+        self._init_kwargs_of_teacher, args.teacher_model_init_kwargs = args.teacher_model_init_kwargs, None
 
     def _fused_head(self) -> Head:
         add_fused_lm_head(causal_lm(self.model))  # what the fast path is checked against
@@ -106,6 +102,7 @@ class MorphDistillationTrainer(GeneratingTrainer, DistillationTrainer):
     def _get_last_hidden_state(
         self, unwrapped_model: nn.Module, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, **images: Any
     ) -> Tensor:
+        check_length(unwrapped_model, input_ids.shape[1], "max_completion_length")
         labels = input_ids.masked_fill(attention_mask == 0, IGNORE)
         labels[:, :-logits_to_keep] = IGNORE
         with self.accelerator.autocast():
