@@ -26,7 +26,16 @@ def test_it_falls_back_on_generated_rows_and_random_weights_of_a_real_size(model
         assert found.data_label == "generated rows" and found.model_label.startswith("random weights")
         loaded, _ = workloads.load(found.model, torch.device("meta"), torch.float32)
         assert round(sum(p.numel() for p in loaded.parameters() if not p.requires_grad) / 1e6) == millions
-        assert [len(workloads.read_rows(work, found.data)) for work in WORK.values()] == [160, 80, 80, 160, 40, 40, 16]
+        assert [len(workloads.read_rows(work, found.data)) for work in WORK.values()] == [
+            160,
+            80,
+            80,
+            160,
+            40,
+            40,
+            160,
+            16,
+        ]
 
 
 @pytest.mark.parametrize(("model", "data", "message"), [("random:7b", None, "Known"), (None, "mine", "Missing data")])

@@ -206,6 +206,7 @@ def test_every_bundled_recipe_runs_two_steps(name, tiny_dir, monkeypatch):
         data = ["--dataset_name", "pairs.tsv" if path.stem == "dpo" else "questions.jsonl"] if own is None else own
         command = "sft" if name == "tools/calls" else path.stem.partition("_")[0]
         short = ["--max_completion_length", "4"] if path.stem == "grpo" else []
+        flags += ["--teacher_model_name_or_path", tiny_dir] * (command == "distill")
         assert main([command, "--config", str(path), *flags, *data, *short]) == 0
         states = ["out/trainer_state.json"]
     else:
