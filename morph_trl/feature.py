@@ -56,7 +56,10 @@ class FeatureEntry:
 # Hooks are called in this order.
 FEATURES = {
     "latent": FeatureEntry(
-        "morph_trl.features.latent", options=("ablations",), files=("latent.safetensors",), attributes=("latent_loop",)
+        "morph_trl.features.latent",
+        options=("ablations", "answer_only"),
+        files=("latent.safetensors",),
+        attributes=("latent_loop",),
     ),
     "tools": FeatureEntry(
         "morph_trl.features.tools",
@@ -199,6 +202,7 @@ class Feature:
     """A feature's part in one training run. The trainer calls these in about this order."""
 
     module: ClassVar[str] = "training"
+    runs_forward = False  # whether it replaces the model's forward pass, so that no fast path is installed
 
     def __init__(self, run: RunSetup) -> None:
         self.run = run

@@ -106,6 +106,9 @@ class EvaluationFeature:
         """A function that gives each row's probability of being correct, for best-of-n."""
         return None
 
+    def extend_rows(self, model: Model, tokenizer: Tokenizer, graded: list[Row]) -> None:
+        """Add columns and metrics to all graded rows of an evaluation, in place."""
+
     def after_evaluation(self, model: Model, evaluation: Evaluation, rerun: Callable[[], Evaluation]) -> None:
         """Add to `evaluation`. `rerun` repeats its generation and grading."""
 

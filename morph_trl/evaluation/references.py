@@ -186,8 +186,12 @@ class References(Task):
     ) -> Evaluation:
         """The loss, exact match and chrF of `model`. `loss=False` skips the loss, which a trainer has already."""
         tokenizer, options = self.prompted(tokenizer), replace(self.options, ablations=ablations)
-        evaluation = self._evaluate_once(model, tokenizer, decoding, loss).with_headline(metric)
-        for feature in evaluation_features(feature_names(options, model=model), options):
+        evaluation = self._evaluate_once(model, tokenizer, decoding, loss)
+        features = evaluation_features(feature_names(options, model=model), options)
+        for feature in features:
+            feature.extend_rows(model, tokenizer, evaluation.rows)
+        evaluation = evaluation.with_headline(metric)
+        for feature in features:
             feature.after_evaluation(model, evaluation, lambda: self._evaluate_once(model, tokenizer, decoding, False))
         return evaluation
 

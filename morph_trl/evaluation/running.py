@@ -82,7 +82,10 @@ def evaluate(
     tokenizer = with_template(tokenizer, task.template)
     for feature in features:
         feature.check(())
-    evaluation = _evaluate_once(model, tokenizer, task, selected, decoding, options).with_headline(metric)
+    evaluation = _evaluate_once(model, tokenizer, task, selected, decoding, options)
+    for feature in features:
+        feature.extend_rows(model, tokenizer, evaluation.rows)
+    evaluation = evaluation.with_headline(metric)
     plain = replace(options, verifier=None)
     for feature in features:
         feature.after_evaluation(

@@ -23,7 +23,10 @@ DEFAULT_SIZES = {"train": 2000, "test": 200}
 
 @dataclass(kw_only=True, eq=False)
 class Arithmetic(QuestionTask):
-    """Problems of `steps` operations from `operators` on operands of `digits` digits. It has preference pairs."""
+    """Problems of `steps` operations from `operators` on operands of `digits` digits. It has preference pairs.
+
+    With `max_value`, no step's result is larger, so that more steps make a problem deeper and no step harder.
+    """
 
     name = "arithmetic"
     template = "user_assistant"
@@ -31,18 +34,23 @@ class Arithmetic(QuestionTask):
     operators: str | Sequence[str] = "+-"
     digits: int = 2
     steps: int = 1
+    max_value: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("digits", self.digits, high=12)
         check_count("steps", self.steps, high=8)
+        if self.max_value is not None:
+            check_count("max_value", self.max_value, low=10**self.digits)
         listed = self.operators if isinstance(self.operators, str | list | tuple) else "?"
         symbols = set("".join(map(str, listed))) - {" ", ","}
         if not symbols or not symbols <= OPERATORS.keys():
             raise MorphError(f"The task option `operators` takes one or more of + - * /, not {self.operators!r}.")
         self.operators = "".join(symbol for symbol in OPERATORS if symbol in symbols)
-        if self.data and (self.operators, self.digits, self.steps) != ("+-", 2, 1):
-            raise MorphError("`operators`, `digits` and `steps` shape generated problems. Remove them, or `data`.")
+        if self.data and (self.operators, self.digits, self.steps, self.max_value) != ("+-", 2, 1, None):
+            raise MorphError(
+                "`operators`, `digits`, `steps` and `max_value` shape generated problems. Remove them, or `data`."
+            )
         # Allow a token per digit, and with one step, room for "The sum of 12 and 30 is 42."
         longest = self.digits * (self.steps + 1 if symbols & {"*", "/"} else 1) + 1
         self.max_new_tokens = 16 + 3 * longest if self.steps == 1 else (self.steps + 1) * (8 + 3 * longest)
@@ -53,7 +61,8 @@ class Arithmetic(QuestionTask):
         requested = self.train_size if split == "train" else self.test_size
         size = requested or DEFAULT_SIZES[split]
         rng = Random(f"{self.seed} {split}")
-        problems = list(islice(generate_problems(split, "".join(self.operators), self.digits, self.steps, rng), size))
+        operators = "".join(self.operators)
+        problems = list(islice(generate_problems(split, operators, self.digits, self.steps, rng, self.max_value), size))
         if len(problems) < size:
             supply = f"These `operators`, `digits` and `steps` give only {len(problems):,} distinct {split} problems"
             if requested:

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import inf
 from random import Random
 
 from morph_trl.utils.digests import digest
@@ -80,22 +81,39 @@ def near_miss(result: int, rng: Random, a: int | None = None, b: int | None = No
     return rng.choice(sorted(value for value in misses if value != result and (value >= 0 or result < 0)))
 
 
-def generate_problems(split: str, operators: str, digits: int, steps: int, rng: Random) -> Iterator[ArithmeticProblem]:
+def generate_problems(
+    split: str, operators: str, digits: int, steps: int, rng: Random, max_value: int | None = None
+) -> Iterator[ArithmeticProblem]:
     """Yield distinct problems of `split` until none is left. No answer equals an operand, so an echo never scores."""
     seen, misses = set(), 0
     while misses < _PATIENCE:
         symbols = tuple(rng.choice(operators) for _ in range(steps))
         # The operators are kept over several tries, or those that seldom give a valid problem would be rare.
         for _ in range(20):
-            problem = _sample_operands(symbols, digits, rng)
+            problem = (
+                _sample_bounded(symbols, digits, rng, max_value)
+                if max_value
+                else _sample_operands(symbols, digits, rng)
+            )
             values = problem.values()
-            fits = problem.is_valid(values) and values[-1] not in problem.operands
+            fits = problem.is_valid(values) and max(values) <= (max_value or inf) and values[-1] not in problem.operands
             if fits and problem not in seen and problem.split == split:
                 seen.add(problem)
                 misses = 0
                 yield problem
                 break
             misses += 1
+
+
+def _sample_bounded(symbols: tuple[str, ...], digits: int, rng: Random, max_value: int) -> ArithmeticProblem:
+    """Each operand is drawn from those that keep its step's result within bounds. If none does, it is the smallest."""
+    low, high = 10 ** (digits - 1), 10**digits - 1
+    operands = [value := rng.randint(low, high)]
+    for symbol in symbols:
+        most = {"+": max_value - value, "-": value, "*": max_value // max(value, 1), "/": value}[symbol]
+        operands.append(rng.randint(low, max(min(most, high), low)))
+        value = OPERATORS[symbol](value, operands[-1])
+    return ArithmeticProblem(tuple(operands), symbols)
 
 
 def _sample_operands(symbols: tuple[str, ...], digits: int, rng: Random) -> ArithmeticProblem:

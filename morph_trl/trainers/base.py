@@ -146,7 +146,8 @@ class MorphTrainer(CheckpointingTrainer):
             feature.setup_model(self)
         if counts := self.parameter_counts():
             logger.info(f"Trainable parameters: {', '.join(f'{name} {count:,}' for name, count in counts.items())}")
-        if getattr(self.args, "fast_path", True) and (head := self._fused_head()):
+        is_replaced = any(feature.runs_forward for feature in self.features)
+        if getattr(self.args, "fast_path", True) and not is_replaced and (head := self._fused_head()):
             self.fast_path = install_fast_path(self, head, self.run.method.supervised)
 
     def _prepare_rows(

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from morph_trl.utils.types import Json, JsonDict
 
 # The options that name a second model, or an earlier stage of a pipeline, and what a run's identity calls it.
-OTHER_MODELS = {"verifier": "verifier", "teacher_model_name_or_path": "teacher"}
+OTHER_MODELS = {"verifier": "verifier", "teacher_model_name_or_path": "teacher", "target_encoder": "target encoder"}
 PATH_OPTIONS = (
     *("output_dir", "model_name_or_path", "dataset_name", "tokenizer", "chat_template_path"),
     *("resume_from_checkpoint", "deepspeed", "fsdp_config", "accelerator_config", "data", "test_data", "config"),

@@ -113,3 +113,12 @@ def test_a_file_of_pairs_keeps_commuted_problems_on_one_side(tmp_path):
     task = get_task("arithmetic", data=path, test_size=10)
     assert set(texts(task.pairs("train"), "rejected")) == {"0"}
     assert not set(map(operands, task.rows("train")["question"])) & set(map(operands, task.rows("test")["question"]))
+
+
+@pytest.mark.parametrize(("operators", "digits", "most"), [("+-*", 1, 20), ("+-*/", 1, 10), ("+-", 2, 150)])
+def test_no_step_passes_max_value(operators, digits, most):
+    task = get_task("arithmetic", operators=operators, digits=digits, steps=5, max_value=most, train_size=200)
+    texts = [row["completion"][0]["content"] for row in task.rows("train")]
+    results = [int(value) for text in texts for value in re.findall(r"= (-?\d+)", text)]
+    assert len(results) == 1000 and min(results) >= 0 and max(results) == most
+    assert all(f" {symbol} " in "".join(texts) for symbol in operators)

@@ -10,7 +10,8 @@ from morph_trl.trainers.sft import MorphSFTConfig
 from morph_trl.utils.errors import MorphError, unknown
 from morph_trl.utils.logging import logger
 
-TARGETS = ("final", "full", "chunks")
+TARGETS = ("final", "full", "chunks", "steps")
+_STEP_TERMS = ("step_weight", "written_weight", "self_distillation_weight")
 SHORTEST_PROMPT = 8  # room for `Q:`, some of the question, and `\nA:`
 T = TypeVar("T")
 
@@ -21,12 +22,18 @@ def _option(default: T, summary: str) -> T:
 
 @dataclass
 class LatentConfig(MorphSFTConfig):
-    """`MorphSFTConfig`, with the options of the latent loop, its InfoNCE term and its curriculum.
+    """`MorphSFTConfig`, with the options of the latent loop, its loss terms and its curriculum.
 
     Args:
         num_latents: Continuous steps between the prompt and the answer. 0 is plain SFT.
         latent_target: The text whose encoding InfoNCE pulls the latents towards: `final` (the final answer), `full`
-            (the whole solution) or `chunks` (one part of it for each latent).
+            (the whole solution), `chunks` (an equal part of it for each latent) or `steps` (step k for latent k).
+        target_encoder: A saved model of the same width that encodes those texts, best one that has learned to write
+            the solutions. By default the starting model, without its adapter.
+        step_weight: The weight of the loss of a decoder that recovers step k from latent k. 0 turns it off.
+        written_weight: The weight of the loss on the written steps, which the model learns beside the latent ones.
+        self_distillation_weight: The weight of the distance between the two forms' states before the final value.
+        pause_tokens: A control: the latents are learned constants, which add positions and carry nothing over.
         infonce_weight: The weight of the InfoNCE term. 0 turns it off.
         infonce_temperature: Divides the cosine similarities.
         num_negatives: How many other rows' targets each latent is contrasted with.
@@ -39,7 +46,12 @@ class LatentConfig(MorphSFTConfig):
     """
 
     num_latents: int = _option(4, "Continuous steps between the prompt and the answer. 0 is plain SFT.")
-    latent_target: str = _option("chunks", "What InfoNCE ties the latents to: final, full or chunks.")
+    latent_target: str = _option("chunks", "What InfoNCE ties the latents to: final, full, chunks or steps.")
+    target_encoder: str | None = _option(None, "The saved model that encodes those targets. Default: the starting one.")
+    step_weight: float = _option(0.0, "The weight of a decoder's loss on recovering step k from latent k. 0 is off.")
+    written_weight: float = _option(0.0, "The weight of the loss on the written steps, learned beside the latents.")
+    self_distillation_weight: float = _option(0.0, "The weight of the distance from the written form's states (CODI).")
+    pause_tokens: bool = _option(False, "A control: the latents are learned constants.")
     infonce_weight: float = _option(0.3, "The weight of the InfoNCE term. 0 is off, and encodes no targets.")
     infonce_temperature: float = _option(0.1, "Divides the cosine similarities.")
     num_negatives: int = _option(64, "Other rows' targets that each latent is contrasted with.")
@@ -75,7 +87,7 @@ class LatentConfig(MorphSFTConfig):
                 raise MorphError(f"`{name}` must be a whole number of at least {low}, not {value!r}.")
         if self.num_latents > MOST_LATENTS:
             raise MorphError(f"`num_latents` can be {MOST_LATENTS} at most, not {self.num_latents}.")
-        for name in ("infonce_weight", "infonce_temperature", "curriculum_steps"):
+        for name in ("infonce_weight", "infonce_temperature", "curriculum_steps", *_STEP_TERMS):
             if type(value := getattr(self, name)) not in (int, float) or not 0 <= value < math.inf:
                 raise MorphError(f"`{name}` must be a number from 0, not {value!r}.")
         if not self.infonce_temperature:
@@ -97,6 +109,19 @@ class LatentConfig(MorphSFTConfig):
             raise MorphError("`bottleneck` and `curriculum_steps` need latents. Turn them off, or raise `num_latents`.")
         if self.answer_only and self.curriculum_steps:
             raise MorphError("`answer_only` leaves no written steps for `curriculum_steps` to replace. Give one.")
+        term = next((name for name in (*_STEP_TERMS, "pause_tokens", "target_encoder") if getattr(self, name)), None)
+        if term and not self.num_latents:
+            raise MorphError(f"`{term}` needs latents. Remove it, or raise `num_latents`.")
+        if self.written_weight and not (self.answer_only or self.curriculum_steps):
+            raise MorphError("`written_weight` needs `answer_only` or `curriculum_steps`, or both forms are written.")
+        if self.self_distillation_weight and not self.written_weight:
+            raise MorphError("`self_distillation_weight` needs a `written_weight`, or its teacher learns nothing.")
+        if self.target_encoder and not self.infonce_weight:
+            raise MorphError("`target_encoder` has no effect with an `infonce_weight` of 0.")
+        if self.pause_tokens and (self.step_weight or self.infonce_weight or self.bottleneck):
+            raise MorphError(
+                "Pause tokens hold nothing of a row. Turn off `step_weight`, `infonce_weight`, `bottleneck`."
+            )
         checkpointing = self.activation_checkpointing_kwargs or self.gradient_checkpointing_kwargs
         conflicts = {
             "another `template` than qa": self.template not in (None, "auto", "qa") or self.chat_template_path,

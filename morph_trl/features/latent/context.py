@@ -25,10 +25,13 @@ class Context:
     layers: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # each [rows, heads, columns, head size]
     hidden: Tensor = torch.empty(0)  # [rows, columns of the last pass, hidden]
     routing: Routing | None = None  # if not None, each pass appends to it
+    trace: "list[Context] | None" = None  # if not None, each pass keeps its `states`, and appends its result
+    states: tuple[Tensor, ...] = ()  # each layer's output, like `hidden`
 
     @classmethod
-    def empty(cls, lm: PreTrainedModel, rows: int, routing: Routing | None = None) -> "Context":
-        return cls(lm, torch.zeros(rows, 0, dtype=torch.bool, device=lm.device), routing=routing)
+    def empty(cls, lm: PreTrainedModel, rows: int, routing: Routing | None = None, traced: bool = False) -> "Context":
+        real = torch.zeros(rows, 0, dtype=torch.bool, device=lm.device)
+        return cls(lm, real, routing=routing, trace=[] if traced else None)
 
     def read(self, embeddings: Tensor, real: Tensor | None = None) -> "Context":
         """Run the backbone on `embeddings` [rows, columns, hidden]. Rows may be padded on either side."""
@@ -36,10 +39,15 @@ class Context:
         layout = ContextLayout(self.layers, torch.cat([self.real, real], dim=1), real.shape[1])
         positions = (layout.real.cumsum(1) - 1).clamp(min=0)[:, -real.shape[1] :]
         options = {} if self.routing is None else {"output_router_logits": True}
+        options |= {} if self.trace is None else {"output_hidden_states": True}
         output = run_backbone(self.lm, positions, layout, inputs_embeds=embeddings, **options)
         if self.routing is not None:
             self.routing.append((real, output.router_logits))
-        return Context(self.lm, layout.real, layout.layers, output.last_hidden_state, self.routing)
+        context = Context(self.lm, layout.real, layout.layers, output.last_hidden_state, self.routing, self.trace)
+        if self.trace is not None:
+            context.states = output.hidden_states[1:]
+            self.trace.append(context)
+        return context
 
     def read_tokens(self, ids: Tensor, real: Tensor | None = None) -> "Context":
         return self.read(self.lm.get_input_embeddings()(ids), real)

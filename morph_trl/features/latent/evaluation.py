@@ -1,23 +1,27 @@
-"""Latent ablations: evaluate again with the latents zeroed, swapped between rows, or changed in number."""
+"""Latents in `eval` and `chat`: as text, and ablated by zeroing them, swapping them or changing their number."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from random import Random
+from statistics import fmean
 
 import torch
 from datasets import Dataset
 from torch import Tensor
 
+from morph_trl.evaluation.completions import prompt_ids
 from morph_trl.evaluation.conversation import Conversation
 from morph_trl.evaluation.hooks import Ablations, ChatFeature, EvaluationFeature, FeatureOptions
 from morph_trl.evaluation.ranks import all_gather
 from morph_trl.evaluation.results import Evaluation, compare
 from morph_trl.features.latent.loop import MOST_LATENTS, LatentLoop, saved_loop
-from morph_trl.features.latent.rows import as_answered
+from morph_trl.features.latent.rows import Worked, as_answered
+from morph_trl.features.latent.thoughts import decode_latents
 from morph_trl.features.latent.wiring import latent_loop
+from morph_trl.rewards.completions import text_of
 from morph_trl.utils.errors import MorphError
-from morph_trl.utils.logging import logger
-from morph_trl.utils.types import JsonDict, Model
+from morph_trl.utils.logging import logger, printable
+from morph_trl.utils.types import JsonDict, Model, Row, Tokenizer
 
 _REPLACING = {"zero": "zeroed", "swap": "swapped between rows"}
 
@@ -35,6 +39,17 @@ class LatentEvaluation(EvaluationFeature):
 
     def prepare_dataset(self, dataset: Dataset, record: JsonDict) -> Dataset:
         return as_answered(dataset, record.get("settings", {}))
+
+    def extend_rows(self, model: Model, tokenizer: Tokenizer, graded: list[Row]) -> None:
+        """`latent_steps` has each latent as text. `step_accuracy` is the share of a row's own steps that they equal."""
+        answered = [row for row in graded if row["finished"] is not None]
+        has_decoder = (loop := latent_loop(model)) is not None and loop.decoder is not None
+        prompts = [prompt_ids(tokenizer, row) for row in answered if has_decoder]
+        for row, texts in zip(answered, decode_latents(model, tokenizer, prompts), strict=False):
+            steps = Worked.of(text_of(row.get("gold") or "").strip()).latent_steps(len(texts))
+            right = [text == step for text, step in zip(texts, steps, strict=True) if step]
+            row["latent_steps"] = texts
+            row["metrics"] |= {"step_accuracy": fmean(right)} if right else {}
 
     def after_evaluation(self, model: Model, evaluation: Evaluation, rerun: Callable[[], Evaluation]) -> None:
         """Record each ablation's headline metric and paired difference, and a verdict, in `evaluation.latents`."""
@@ -64,6 +79,11 @@ class LatentChat(ChatFeature):
             chat.keeps_history = False
             if chat.has_turns:
                 logger.info(f"The model takes {loop.num_latents} latent steps, and answers each line alone.")
+
+    def wrap_prompt(self, model: Model, prompt_ids: list[int]) -> list[int]:
+        for texts in decode_latents(model, self.chat.tokenizer, [prompt_ids]):
+            logger.info(printable("\n".join(f"latent {place}: {text!r}" for place, text in enumerate(texts, 1))))
+        return prompt_ids
 
 
 def read_ablations(value: Ablations) -> list[str] | None:

@@ -18,12 +18,13 @@ from transformers import PreTrainedModel
 
 from morph_trl.data.masks import IGNORE
 from morph_trl.features.latent.context import Context
+from morph_trl.features.latent.steps import StepDecoder
 from morph_trl.models.hooks import Source
 from morph_trl.models.saved import find_file, saved_record
 from morph_trl.utils.errors import MorphError
 
 LATENT_FILE = "latent.safetensors"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which adds the decoder and the pause tokens. A loop with neither is still saved in format 1
 MOST_LATENTS = 256
 
 # Takes each row's prompt and the latents [rows, latents, hidden], and returns the latents to use instead.
@@ -40,8 +41,11 @@ class LatentLoop(nn.Module):
         super().__init__()
         self.num_latents, self.bottleneck = num_latents, bottleneck
         self.replacement: Replacement | None = None  # set for an ablation
+        self.in_base = False  # whether it also runs while the adapter is disabled
         self.up, self.down, self.norm = nn.Linear(width, width), nn.Linear(width, width), nn.LayerNorm(width)
         self.register_buffer("scale", torch.tensor(scale))
+        self.decoder: StepDecoder | None = None
+        self.pauses: nn.Embedding | None = None  # learned inputs of the projector, in place of the hidden states
 
     @classmethod
     def for_model(cls, lm: PreTrainedModel, seed: int) -> "LatentLoop":
@@ -52,12 +56,23 @@ class LatentLoop(nn.Module):
             sample = table(torch.randint(lm.config.vocab_size, (1024,)).to(lm.device)).float()
             return cls(sample.shape[1], 0, scale=float(sample.square().mean().sqrt()))
 
+    def set_parts(self, decoder: bool, pauses: int, seed: int = 0) -> None:
+        """Keep, add or remove the step decoder and that many pause tokens. The global RNG state is not touched."""
+        width = self.up.in_features
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            self.decoder = (self.decoder or StepDecoder(width)) if decoder else None
+            if not self.pauses or self.pauses.num_embeddings != pauses:
+                self.pauses = nn.Embedding(pauses, width) if pauses else None
+
     def forward(self, hidden: Tensor) -> Tensor:
         return self.norm(self.down(gelu(self.up(hidden.to(self.norm.weight.dtype))))) * self.scale
 
     def save(self, folder: Source) -> None:
-        settings = {"format_version": FORMAT_VERSION, "num_latents": self.num_latents, "bottleneck": self.bottleneck}
-        save_file(self.state_dict(), Path(folder, LATENT_FILE), {"latent": json.dumps(settings)})
+        version = FORMAT_VERSION if self.decoder or self.pauses else 1
+        settings = {"format_version": version, "num_latents": self.num_latents, "bottleneck": self.bottleneck}
+        weights = {name: weight.clone() for name, weight in self.state_dict().items()}  # cuDNN's GRU shares a buffer
+        save_file(weights, Path(folder, LATENT_FILE), {"latent": json.dumps(settings)})
 
     @classmethod
     def load(cls, file: Path) -> "LatentLoop":
@@ -65,16 +80,19 @@ class LatentLoop(nn.Module):
             with safe_open(file, "pt") as saved:
                 settings = json.loads(saved.metadata()["latent"])
                 weights = {name: saved.get_tensor(name) for name in saved.keys()}  # noqa: SIM118  (not a dict)
-            if (version := settings["format_version"]) == FORMAT_VERSION:
+            if (version := settings["format_version"]) in (1, FORMAT_VERSION):
                 if settings["num_latents"] not in range(MOST_LATENTS + 1):
                     raise ValueError(f"num_latents must be from 0 to {MOST_LATENTS}")
                 with torch.device("meta"):
                     loop = cls(len(weights["norm.weight"]), int(settings["num_latents"]), bool(settings["bottleneck"]))
+                    loop.set_parts("decoder.out.weight" in weights, len(weights.get("pauses.weight", ())))
                 loop.load_state_dict(weights, assign=True)
                 return loop
         except (OSError, SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise MorphError(f"{file} is missing or damaged ({str(error)[:200]}). Copy the model again.") from error
-        raise MorphError(f"{file} has format {version}, and this release reads {FORMAT_VERSION}. Upgrade morph-trl.")
+        raise MorphError(
+            f"{file} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade morph-trl."
+        )
 
 
 def saved_loop(path: Source, revision: str | None = None) -> LatentLoop | None:
@@ -97,7 +115,10 @@ def think(start: Context, loop: LatentLoop | None, ids: Tensor, real: Tensor) ->
     latents = embeddings[:, :0]
     if loop is None or not loop.num_latents:
         return context, latents
-    for step in range(1, loop.num_latents + 1):
+    if loop.pauses:  # more of them than were trained repeat the last
+        inputs = loop.pauses.weight[torch.arange(loop.num_latents).clamp(max=loop.pauses.num_embeddings - 1)]
+        latents = loop(inputs).to(embeddings.dtype).expand(len(ids), -1, -1)
+    for step in range(latents.shape[1] + 1, loop.num_latents + 1):
         latents = torch.cat([latents, loop(context.hidden[:, -1:]).to(embeddings.dtype)], dim=1)
         if step < loop.num_latents:
             context = context.read(latents[:, -1:])
@@ -106,7 +127,7 @@ def think(start: Context, loop: LatentLoop | None, ids: Tensor, real: Tensor) ->
     if loop.bottleneck:
         # An attention mask is not enough: above the first layer, the latents' keys and values have seen the prompt.
         return start.read(latents), latents
-    return prompt.read(latents) if loop.replacement else context.read(latents[:, -1:]), latents
+    return prompt.read(latents) if loop.replacement or loop.pauses else context.read(latents[:, -1:]), latents
 
 
 def teacher_forced(

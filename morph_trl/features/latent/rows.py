@@ -2,6 +2,8 @@
 
 import re
 from dataclasses import dataclass
+from itertools import pairwise
+from os.path import commonprefix
 
 import torch
 from datasets import Dataset
@@ -14,13 +16,15 @@ from morph_trl.data.settings import form_of
 from morph_trl.feature import Rows
 from morph_trl.features.components.marks import last_answer
 from morph_trl.features.latent.config import LatentConfig, refuse
+from morph_trl.features.latent.steps import MAX_STEP_TOKENS
 from morph_trl.rewards.extraction import gold_answer
 from morph_trl.trainers.config import data_settings
 from morph_trl.utils.errors import MorphError
-from morph_trl.utils.types import JsonDict
+from morph_trl.utils.types import Json, JsonDict
 
 PAD = "<pad>"
 _CLOSING = re.compile(r"####|(?i:the (final )?answer is)")
+_NOTE = re.compile(r"<<([^<>\n]+)>>")
 _FORMATTED = re.compile(r"Q: (.*)\nA:", re.DOTALL)
 
 
@@ -47,10 +51,26 @@ class Worked:
         removed = -(-len(self.steps) * share // of)
         return self.closing if removed == len(self.steps) else self.text[sum(map(len, self.steps[:removed])) :]
 
+    def latent_steps(self, count: int) -> list[str]:
+        """What each of `count` latents stands for: the steps' notes such as <<48/2=24>> if they have any, or the steps.
+
+        With more steps than latents, neighbours share one. With fewer, the last latents stand for nothing.
+        """
+        steps = _NOTE.findall("".join(self.steps)) or [step.strip() for step in self.steps]
+        edges = [-(-max(len(steps), count) * part // count) for part in range(count + 1)]
+        return ["\n".join(steps[start:end]) for start, end in pairwise(edges)]
+
+    def before_value(self) -> str:
+        """The closing line up to the final value, or up to its last word if that is written otherwise."""
+        found = self.closing.rfind(self.final) if self.final else -1
+        return self.closing[: found if found >= 0 else self.closing.rfind(" ") + 1].rstrip()
+
     def targets(self, kind: str, count: int) -> list[str]:
         """The InfoNCE target texts for `count` latents. `kind` is the config's `latent_target`."""
         if kind == "chunks":
             return chunks(self.text, count)
+        if kind == "steps":
+            return [step or PAD for step in self.latent_steps(count)]
         return [self.text if kind == "full" else f"#### {self.final or self.closing}"]
 
 
@@ -88,6 +108,40 @@ class LatentRows:
         self.notes = self._truncate(tokenizer, args.max_prompt_length, args.max_answer_length)
         if unread:
             self.notes += f"; {unread:,} answers state no final value, so their last line stands for it"
+        self.steps = self._encode_steps(tokenizer, args.num_latents) if args.step_weight else []
+        self.written: list[list[int]] = []
+        self.tails: list[int] = []  # each answer's tokens from its final value on; 0 if either form is truncated
+        if args.written_weight:
+            self._encode_written(tokenizer, args.max_answer_length, drops_last=bool(args.self_distillation_weight))
+        if (args.step_weight or args.written_weight) and (stepless := sum(not x.steps for x in self.worked)):
+            self.notes += f"; {stepless:,} answers have no steps before their last line"
+
+    def _encode_steps(self, tokenizer: PreTrainedTokenizerBase, count: int) -> list[list[list[int]]]:
+        texts = [worked.latent_steps(count) for worked in self.worked]
+        distinct = list({text for own in texts for text in own})
+        tokens = dict(zip(distinct, encode(tokenizer, distinct), strict=True))
+        if cut := sum(len(tokens[text]) >= MAX_STEP_TOKENS for own in texts for text in own):
+            self.notes += f"; {cut:,} steps are cut at {MAX_STEP_TOKENS} tokens for their decoder"
+        ended = {text: [*ids, tokenizer.eos_token_id][:MAX_STEP_TOKENS] for text, ids in tokens.items()}
+        return [[ended[text] for text in own] for own in texts]
+
+    def _encode_written(self, tokenizer: PreTrainedTokenizerBase, limit: int, drops_last: bool) -> None:
+        eos, worked = tokenizer.eos_token_id, self.worked
+        texts = ["".join(x.steps[:-1]) + x.closing if drops_last else x.text for x in worked]
+        self.written = [[*ids, eos][:limit] for ids in _after_prompt(tokenizer, texts)]
+        closings = _after_prompt(tokenizer, [x.closing for x in worked])
+        openings = _after_prompt(tokenizer, [x.before_value() for x in worked])
+        for closing, opening, *forms in zip(closings, openings, self.written, *self.answers, strict=True):
+            is_whole = all(ids[-1] == eos for ids in forms)
+            self.tails.append((len(closing) - len(commonprefix([closing, opening])) + 1) * is_whole)
+        if cut := self.tails.count(0):
+            self.notes += f"; {cut:,} rows are cut in their written or latent form, and so are not self-distilled"
+
+    def step_labels(self, rows: list[int], count: int) -> torch.Tensor:
+        """The tokens of the first `count` steps [rows, count, tokens], padded with IGNORE."""
+        steps = [ids for row in rows for ids in self.steps[row][:count]]
+        width = max(map(len, steps))
+        return torch.tensor([ids + [IGNORE] * (width - len(ids)) for ids in steps]).view(len(rows), count, width)
 
     def _truncate(self, tokenizer: PreTrainedTokenizerBase, prompt_limit: int, answer_limit: int) -> str:
         tail = encode(tokenizer, ["\nA:"])[0]
@@ -106,7 +160,8 @@ class LatentRows:
 
     def longest(self) -> int:
         """The length in tokens of the longest prompt with its answer."""
-        return max(len(p) + len(a) for stage in self.answers for p, a in zip(self.prompts, stage, strict=True))
+        forms = filter(None, [*self.answers, self.written])
+        return max(len(p) + len(a) for stage in forms for p, a in zip(self.prompts, stage, strict=True))
 
     def example(self, row: int, stage: int = -1) -> JsonDict:
         prompt, answer = self.prompts[row], self.answers[min(stage, len(self.answers) - 1)][row]
@@ -147,20 +202,27 @@ def as_prompts(dataset: Rows) -> Dataset:
     return dataset if isinstance(dataset[0][pair[0]], list) and pair[1] == "completion" else dataset.map(convert)
 
 
-def as_answered(dataset: Dataset, settings: JsonDict) -> Dataset:
-    """Strip the reasoning steps from held-out references, if a model trained with `settings` writes none."""
+def writes_no_steps(settings: JsonDict) -> bool:
+    """Whether a model that was trained with `settings` gives only its closing line."""
+    return bool(settings.get("answer_only") or settings.get("curriculum_steps"))
+
+
+def as_answered(dataset: Rows, settings: JsonDict) -> Rows:
+    """Strip the reasoning steps from answers and from both sides of pairs, if such a model writes none."""
+
+    def closing(answer: Json, gold: object) -> Json:
+        if isinstance(answer, str):
+            return Worked.of(answer.strip(), gold).closing
+        if answer and answer[-1]["role"] == "assistant" and isinstance(text := answer[-1]["content"], str):
+            return [*answer[:-1], answer[-1] | {"content": closing(text, gold)}]
+        return answer
 
     def shorten(row: JsonDict) -> JsonDict:
-        column = "messages" if "messages" in row else "completion"
-        answer = row.get(column)
-        if isinstance(answer, str):
-            return {column: Worked.of(answer.strip(), row.get("answer")).closing}
-        if answer and answer[-1]["role"] == "assistant" and isinstance(text := answer[-1]["content"], str):
-            closing = Worked.of(text.strip(), row.get("answer")).closing
-            return {column: [*answer[:-1], answer[-1] | {"content": closing}]}
-        return {column: answer} if column in row else {}
+        columns = ("messages" if "messages" in row else "completion", "chosen", "rejected")
+        gold = dict.fromkeys(columns[:1], row.get("answer"))
+        return {name: closing(row[name], gold.get(name)) for name in columns if name in row}
 
-    return dataset.map(shorten) if settings.get("answer_only") or settings.get("curriculum_steps") else dataset
+    return dataset.map(shorten) if writes_no_steps(settings) else dataset
 
 
 def _after_prompt(tokenizer: PreTrainedTokenizerBase, answers: list[str]) -> list[list[int]]:

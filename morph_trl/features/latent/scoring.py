@@ -25,26 +25,34 @@ from morph_trl.models.hooks import Decoder, ForwardHooks, LabelledRows
 from morph_trl.models.layouts import accept_layouts
 from morph_trl.utils.types import Model
 
-_OUTPUTS = ("log_probs", "entropy", "is_top1")
+SFT_HEAD = Head(("log_probs", "entropy", "is_top1"))
 
 
 @dataclass
 class LatentOutput(FusedCausalLMOutput):
     latents: Tensor | None = None  # [rows, latents, hidden]
+    passes: list[Context] | None = None  # if traced: the prompt's first, and the last latent's and the answer's last
 
 
 def score_answers(
-    lm: PreTrainedModel, input_ids: Tensor, real: Tensor, labels: Tensor, fast: bool = True, balance_loss: bool = False
+    lm: PreTrainedModel,
+    input_ids: Tensor,
+    real: Tensor,
+    labels: Tensor,
+    head: Head = SFT_HEAD,
+    fast: bool = True,
+    balance_loss: bool = False,
+    traced: bool = False,
 ) -> LatentOutput:
     """What TRL's fused head returns for a padded batch, and the latents."""
     if fast:
         use_lean_layers(lm)
-    loop, start = latent_loop(lm), Context.empty(lm, len(input_ids), [] if balance_loss else None)
+    loop, start = latent_loop(lm), Context.empty(lm, len(input_ids), [] if balance_loss else None, traced)
     hidden, places, latents = teacher_forced(start, loop, input_ids, real, labels)
     label_mask = labels[:, 1:] != IGNORE
     hidden = hidden[torch.nn.functional.pad(label_mask, (0, 1))[places]]  # [scored tokens, hidden]
     targets = labels[:, 1:][label_mask]
-    scores = Head(_OUTPUTS).score(lm, hidden, targets) if fast else _plain_scores(head_logits(lm, hidden), targets)
+    scores = head.score(lm, hidden, targets) if fast else _plain_scores(head, head_logits(lm, hidden), targets)
     scores = {name: x.new_zeros(label_mask.shape).masked_scatter(label_mask, x) for name, x in scores.items()}
     if loop is not None and not loop.num_latents:  # DDP waits for a gradient of every parameter
         scores["log_probs"] = scores["log_probs"] + 0 * sum(weight.sum() for weight in loop.parameters())
@@ -52,17 +60,25 @@ def score_answers(
         router_logits = [[layer[mask.flatten()] for layer in layers] for mask, layers in start.routing]
         scores["aux_loss"] = load_balancing_loss(lm.config, router_logits)
     loss = -scores["log_probs"].sum() / label_mask.sum().clamp(min=1)
-    return LatentOutput(loss=loss, label_mask=label_mask, latents=latents, **scores)
+    passes = list(start.trace or ())
+    if start.trace:
+        start.trace.clear()  # its contexts refer to it, and a cycle would keep their activations alive
+    return LatentOutput(loss=loss, label_mask=label_mask, latents=latents, passes=passes, **scores)
 
 
-def _plain_scores(logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
+def _plain_scores(head: Head, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
     log_probs = logits.log_softmax(-1)
-    entropy = torch.special.entr(log_probs.detach().exp()).sum(-1)
-    found = (log_probs.gather(1, targets[:, None])[:, 0], entropy, logits.argmax(-1) == targets)
-    return dict(zip(_OUTPUTS, found, strict=True))
+    found = {
+        "log_probs": log_probs.gather(1, targets[:, None])[:, 0],
+        "entropy": torch.special.entr(log_probs.detach().exp()).sum(-1),
+        "is_top1": logits.argmax(-1) == targets,
+        "mean_logits": logits.detach().mean(-1),
+        "log_sum_sq_probs": (2 * log_probs.detach()).logsumexp(-1),
+    }
+    return {name: found[name] for name in head.outputs}
 
 
-def answer_fused_calls(model: Model, fast: bool) -> None:
+def answer_fused_calls(model: Model, head: Head, fast: bool, traced: bool = False) -> None:
     """Make a trainer's `model(..., fused_lm_head=True)` run the loop, and leave other calls alone."""
     lm = causal_lm(model)
     accept_layouts(lm)
@@ -73,7 +89,9 @@ def answer_fused_calls(model: Model, fast: bool) -> None:
         if not fused_lm_head:
             return plain(this, *args, **kwargs)
         batch = kwargs["input_ids"], kwargs["attention_mask"].bool(), kwargs["labels"]
-        return score_answers(this, *batch, fast, bool(kwargs.get("output_router_logits")))
+        return score_answers(
+            this, *batch, head, fast, bool(kwargs.get("output_router_logits")), traced and this.training
+        )
 
     lm.forward = MethodType(forward, lm)
 

@@ -1,4 +1,4 @@
-"""InfoNCE (van den Oord et al. 2018) between the latents and the frozen base's encodings of the gold text.
+"""InfoNCE (van den Oord et al. 2018) between the latents and a frozen model's encodings of the gold text.
 
     loss = -log( exp(cos(z, t) / τ) / (exp(cos(z, t) / τ) + Σ_negatives exp(cos(z, n) / τ)) )
 
@@ -38,12 +38,12 @@ def infonce(latents: Tensor, candidates: Tensor, valid: Tensor, temperature: flo
 
 
 class TargetBank:
-    """The distinct targets of each slot, encoded once. There is a slot for each latent under `chunks`, else one."""
+    """The distinct targets of each slot, encoded once. There is a slot for each latent under `chunks` and `steps`."""
 
     def __init__(
         self, texts: list[list[str]], model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, args: LatentConfig
     ) -> None:
-        """`texts` has each row's text for each slot. `model` must still have the run's starting weights."""
+        """`texts` has each row's text for each slot. `model` is the encoder, with the run's starting weights."""
         self.args, pools, indices = args, [], []
         prefix, cut = bos_ids(tokenizer), 0
         limit = min(_MAX_TARGET_TOKENS, model.config.max_position_embeddings - len(prefix))
@@ -65,7 +65,7 @@ class TargetBank:
                 f"InfoNCE leaves out {constant} of a row's {len(pools)} targets: they are the same in all rows, and so "
                 "have no negatives. For short answers, set `latent_target` to final."
             )
-        encoded = _encode(model, [ids for pool in pools for ids in pool], prefix, args.disable_tqdm)
+        encoded = _encode(model, [ids for pool in pools for ids in pool], prefix, args)
         # A language model's states share one large direction, which would make all cosines alike.
         self.vectors = torch.cat([part - part.mean(0) for part in encoded.split(self.sizes.tolist())])
 
@@ -85,7 +85,7 @@ class TargetBank:
 
     def loss(self, latents: Tensor, rows: list[int], step: int) -> tuple[Tensor, Tensor]:
         """For `latents` [rows, latents, hidden]: each row's loss, and whether each target with negatives is nearest."""
-        if self.args.latent_target != "chunks":
+        if self.args.latent_target in ("final", "full"):
             latents = latents.float().mean(1, keepdim=True)
         # The early stages of a curriculum have the first latents only.
         indices, valid = (torch.tensor(x[:, : latents.shape[1]]) for x in self.candidates(rows, step))
@@ -95,11 +95,12 @@ class TargetBank:
         return losses.sum(1) / has_negatives.sum(1).clamp(min=1), retrieved[has_negatives]
 
 
-def _encode(model: PreTrainedModel, texts: list[tuple[int, ...]], prefix: list[int], quiet: bool) -> Tensor:
-    """[texts, hidden] on the CPU: the mean of the last hidden states over each text, with any adapter disabled."""
+def _encode(model: PreTrainedModel, texts: list[tuple[int, ...]], prefix: list[int], args: LatentConfig) -> Tensor:
+    """[texts, hidden] on the CPU: the mean of the last hidden states over each text."""
     lm, order = causal_lm(model), sorted(range(len(texts)), key=lambda index: -len(texts[index]))
     vectors, done = torch.empty(len(texts), lm.config.hidden_size), 0
-    base = model.disable_adapter() if hasattr(model, "disable_adapter") else nullcontext()
+    quiet, keeps_adapter = args.disable_tqdm, args.target_encoder or not hasattr(model, "disable_adapter")
+    base = nullcontext() if keeps_adapter else model.disable_adapter()
     with base, inference(model), tqdm(total=len(texts), desc="Encoding targets", unit="text", disable=quiet) as bar:
         while done < len(order):
             batch = order[done : done + max(_TOKENS_PER_PASS // len(texts[order[done]]), 1)]

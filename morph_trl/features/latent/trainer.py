@@ -1,7 +1,7 @@
-"""Latent reasoning: SFT with `num_latents` continuous steps before the answer, and an InfoNCE term on them.
+"""Latent reasoning: SFT with `num_latents` continuous steps before the answer, and loss terms that shape them.
 
 The loop and the curriculum are Coconut's (Hao et al. 2024). Here a stage adds one latent and removes an equal share of
-the written steps, and the optimizer is not reset between stages.
+the written steps, and the optimizer is not reset between stages. The terms are in `steps`, `written` and `targets`.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,18 +20,20 @@ from morph_trl.feature import Loss, Rows
 from morph_trl.features.latent.config import LatentConfig, refuse
 from morph_trl.features.latent.loop import LATENT_FILE, LatentLoop, saved_loop
 from morph_trl.features.latent.rows import LatentCollator, LatentRows
-from morph_trl.features.latent.scoring import answer_fused_calls
+from morph_trl.features.latent.scoring import SFT_HEAD, answer_fused_calls
 from morph_trl.features.latent.targets import TargetBank, similarities
 from morph_trl.features.latent.wiring import attach, check_architecture, check_positions, detach
+from morph_trl.features.latent.written import distance, read_written, states_before_value
 from morph_trl.models.common import causal_lm
 from morph_trl.models.distributed import check_shardable
 from morph_trl.models.layouts import accept_layouts
+from morph_trl.models.loading import load_model
 from morph_trl.models.setup import adapter_of, is_text_only, loading_options, model_config
 from morph_trl.trainers.sft import MorphSFTTrainer
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
 from morph_trl.utils.ranks import is_sharded
-from morph_trl.utils.types import JsonDict, Kwargs
+from morph_trl.utils.types import JsonDict, Kwargs, Model
 
 _COLUMNS = ("input_ids", "labels", "row")
 
@@ -70,13 +72,15 @@ class LatentTrainer(MorphSFTTrainer):
         accept_layouts(lm)
         if config.num_latents and config.infonce_weight:  # now, before a checkpoint replaces the starting weights
             texts = [answer.targets(config.latent_target, config.num_latents) for answer in self.rows.worked]
-            self.targets = TargetBank(texts, self.model, self.processing_class, config)
+            self.targets = TargetBank(texts, *self._target_encoder(), config)
         if config.num_latents:
             self.loop = self.loop or LatentLoop.for_model(lm, config.seed)
             self.loop.num_latents, self.loop.bottleneck = config.num_latents, config.bottleneck
+            self.loop.in_base = False
+            self.loop.set_parts(bool(config.step_weight), config.num_latents * config.pause_tokens, config.seed)
             attach(self.model, self.loop.requires_grad_())
             size = sum(weight.numel() for weight in self.loop.parameters())
-            logger.info(f"{config.num_latents} latents, through a projector of {size:,} trainable parameters.")
+            logger.info(f"{config.num_latents} latents, through a loop of {size:,} trainable parameters.")
         elif self.loop:
             logger.warning(
                 "With `num_latents` 0 the starting model's loop is dropped, and the result is a plain model."
@@ -84,8 +88,19 @@ class LatentTrainer(MorphSFTTrainer):
             self.loop = None
         if not self.loop:
             self.method = "sft"  # for the card and the run record
-        answer_fused_calls(self.model, config.fast_path)
+        answer_fused_calls(self.model, SFT_HEAD, config.fast_path, traced=bool(config.written_weight))
         self.data_collator = LatentCollator(self.processing_class.pad_token_id)
+
+    def _target_encoder(self) -> tuple[Model, PreTrainedTokenizerBase]:
+        if not (path := self.args.target_encoder):
+            return self.model, self.processing_class
+        with torch.random.fork_rng(devices=[]):
+            encoder, tokenizer = load_model(path, trust_remote_code=self.args.trust_remote_code)
+        theirs, ours = encoder.config.hidden_size, self.model.config.hidden_size
+        if reason := unsupported_reason(encoder) or theirs != ours and f"its width is {theirs}, and not {ours}":
+            raise MorphError(f"{path} cannot be the `target_encoder`: {reason}.")
+        accept_layouts(causal_lm(encoder))
+        return encoder, tokenizer
 
     def _configure(self, init_kwargs: Kwargs) -> None:
         super()._configure(init_kwargs)
@@ -158,31 +173,44 @@ class LatentTrainer(MorphSFTTrainer):
         return_outputs: bool = False,
         num_items_in_batch: Tensor | None = None,
     ) -> Loss:
-        """TRL's loss, and in training the InfoNCE term too. An evaluation's loss stays comparable with SFT's."""
+        """TRL's loss, and in training the other terms too. An evaluation's loss stays comparable with SFT's."""
         outputs: list[ModelOutput] = []
         batch = {name: value for name, value in inputs.items() if name != "row"}
         with model.register_forward_hook(lambda _, __, output: outputs.append(output)):
             loss = cast(Tensor, super().compute_loss(model, dict(batch), False, num_items_in_batch))
         if self.model.training:
-            loss = loss + self._infonce(outputs[0], inputs["row"].tolist(), num_items_in_batch is not None)
+            loss = loss + self._other_terms(outputs[0], inputs["row"].tolist(), num_items_in_batch is not None)
         if not return_outputs:
             return loss
         with torch.no_grad():  # TRL would leave out the labels, which say where the prompt ends
             return loss, model(**batch)
 
-    def _infonce(self, output: ModelOutput, rows: list[int], accumulating: bool) -> Tensor | float:
-        """The batch's share of the weighted term. Logs both losses, and the similarities that show a collapse."""
-        latents, term = output.latents, 0.0
+    def _other_terms(self, output: ModelOutput, rows: list[int], accumulating: bool) -> Tensor | float:
+        """The batch's share of the weighted terms. Logs each loss, and the similarities that show a collapse."""
+        args, latents, lm = self.args, output.latents, causal_lm(self.model)
+        count, terms = latents.shape[1], {}  # each term has a value for each row
         metrics = {"lm_loss": -output.log_probs[output.label_mask], **similarities(latents)}
-        if self.targets and latents.shape[1]:
-            losses, retrieved = self.targets.loss(latents, rows, self.state.global_step)
-            metrics |= {"infonce_loss": losses, "retrieval_accuracy": retrieved}
-            # A mean over the rows of the whole step. DDP averages the processes' gradients.
-            per_step = accumulating and self._rows_in_step
-            count = self._rows_in_step / self.accelerator.num_processes if per_step else len(losses)
-            term = self.args.infonce_weight * losses.sum() / count
-        self._log_means(metrics | {"num_latents": torch.tensor([latents.shape[1]], device=latents.device)})
-        return term
+        if self.targets and count:
+            terms["infonce"], metrics["retrieval_accuracy"] = self.targets.loss(latents, rows, self.state.global_step)
+        with self.accelerator.autocast():
+            if self.loop and self.loop.decoder and count:
+                losses, right = self.loop.decoder.loss(lm, latents, self.rows.step_labels(rows, count).to(lm.device))
+                terms["step"], metrics["step_accuracy"] = losses.mean(1), right.flatten()
+            if args.written_weight and count:
+                prompt = output.passes[0]
+                written, terms["written"] = read_written(prompt, [self.rows.written[row] for row in rows])
+            if args.self_distillation_weight and count:
+                tails = torch.tensor([self.rows.tails[row] for row in rows], device=lm.device)
+                student = states_before_value(output.passes[-2], output.passes[-1], tails)
+                terms["self_distillation"] = distance(student, states_before_value(prompt, written, tails)) * (
+                    tails > 0
+                )
+        metrics |= {f"{name}_loss": values for name, values in terms.items()}
+        self._log_means(metrics | {"num_latents": torch.tensor([count], device=latents.device)})
+        # A mean over the rows of the whole step. DDP averages the processes' gradients.
+        per_step = accumulating and self._rows_in_step
+        share = self._rows_in_step / self.accelerator.num_processes if per_step else len(rows)
+        return sum(getattr(args, f"{name}_weight") * values.sum() for name, values in terms.items()) / share
 
     def _log_means(self, metrics: dict[str, Tensor]) -> None:
         sums = torch.stack([values.detach().float().sum() for values in metrics.values()])

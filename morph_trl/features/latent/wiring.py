@@ -28,12 +28,12 @@ _IGNORED_KWARGS = ("use_cache", "return_dict", "logits_to_keep", "position_ids")
 
 
 def latent_loop(model: Model) -> LatentLoop | None:
-    """The active loop. None for a plain model, and while the adapter is disabled."""
+    """The active loop. None for a plain model, and while the adapter that it belongs to is disabled."""
     lm = causal_lm(model)
     if (loop := getattr(lm, ATTRIBUTE, None)) is None:
         return None
     switches = (module.disable_adapters for module in lm.modules() if hasattr(module, "base_layer"))
-    return None if hasattr(lm, "peft_config") and next(switches, False) else loop
+    return None if hasattr(lm, "peft_config") and not loop.in_base and next(switches, False) else loop
 
 
 def check_architecture(config: PreTrainedConfig) -> None:
@@ -45,8 +45,8 @@ def check_architecture(config: PreTrainedConfig) -> None:
 
 def not_plain(name: str) -> MorphError:
     return MorphError(
-        f"{name} reasons in latents, and only latent training runs its loop. Train it with `morph-trl latent` or "
-        "`LatentTrainer`, or start from the model that it was trained from."
+        f"{name} reasons in latents, and only latent training runs its loop, or DPO. Train it with `morph-trl latent` "
+        "or `LatentTrainer`, or start from the model that it was trained from."
     )
 
 

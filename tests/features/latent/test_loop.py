@@ -142,8 +142,8 @@ def test_the_loop_is_saved_beside_ordinary_weights_and_a_bad_file_is_named(tmp_p
     torch.testing.assert_close(load_model(tmp_path)[0](ids).logits, model(ids).logits)
 
     file = tmp_path / LATENT_FILE
-    save_file({k: v.clone() for k, v in load_file(file).items()}, file, {"latent": '{"format_version": 2}'})
-    with pytest.raises(MorphError, match="has format 2"):
+    save_file({k: v.clone() for k, v in load_file(file).items()}, file, {"latent": '{"format_version": 3}'})
+    with pytest.raises(MorphError, match="has format 3"):
         load_model(tmp_path)
     file.write_bytes(file.read_bytes()[:100])
     with pytest.raises(MorphError, match="damaged"):
