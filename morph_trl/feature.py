@@ -43,6 +43,7 @@ class FeatureEntry:
         components: Components of the adapter.
         files: Files that the feature saves beside a model's weights.
         attributes: Attributes that the feature puts on a module of a loaded model.
+        settings: Settings in a run's record that show its model to need the feature, even if a file is missing.
     """
 
     package: str
@@ -51,6 +52,7 @@ class FeatureEntry:
     components: tuple[str, ...] = ()
     files: tuple[str, ...] = ()
     attributes: tuple[str, ...] = ()
+    settings: tuple[str, ...] = ()
 
 
 # Hooks are called in this order.
@@ -60,6 +62,7 @@ FEATURES = {
         options=("ablations", "answer_only"),
         files=("latent.safetensors",),
         attributes=("latent_loop",),
+        settings=("num_latents",),
     ),
     "tools": FeatureEntry(
         "morph_trl.features.tools",
@@ -223,6 +226,9 @@ class Feature:
 
     def before_init(self, init_kwargs: Kwargs) -> None:
         """Change the trainer's arguments last, right before TRL's constructor gets them."""
+
+    def after_failed_init(self, init_kwargs: Kwargs) -> None:
+        """Undo what `before_init` did to the caller's objects."""
 
     def setup_model(self, trainer: Trainer) -> None:
         """Called once, after TRL has wrapped the policy and the reference, and before either runs."""

@@ -118,6 +118,8 @@ class Conversation:
         stream = TextStream(self.tokenizer, self.stops, write, self.decode, write_reasoning, opened)
         for feature in self.features:
             ids = feature.wrap_prompt(model, ids)
+            if write_reasoning and (unwritten := feature.reasoning(model, ids)):
+                write_reasoning(unwritten)
         with oom_advice(["start a new conversation with /clear", "load the weights with --load_in_4bit"]):
             self.sampler(model).stream(ids, Sampling(room, self.stops, self.decoding.temperature), stream)
         return stream

@@ -137,6 +137,10 @@ class ChatFeature:
         """Rewrite the prompt's token ids."""
         return prompt_ids
 
+    def reasoning(self, model: Model, prompt_ids: list[int]) -> str:
+        """Reasoning that the model does not write, to show before its answer."""
+        return ""
+
     def continue_answer(
         self, first: TextStream, generate: Callable[[list[Message]], TextStream]
     ) -> tuple[list[Message], bool] | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
-from morph_trl.feature import Components, detect
+from morph_trl.feature import FEATURES, Components, detect
 from morph_trl.methods import METHODS
 from morph_trl.models.hooks import FEATURE_FILES, Source, features_named
 from morph_trl.models.record import RECORD, read_record
@@ -96,6 +96,8 @@ def saved_features(path: Source, revision: str | None = None) -> set[str]:
         has_file=lambda name: find_file(path, name, revision) or (base and find_file(base, name, pinned)),
     )
     # A method's feature counts even if its file is missing, so that it can report that.
+    settings = record.get("settings", {})
+    names += [name for name, entry in FEATURES.items() if any(map(settings.get, entry.settings))]
     method = METHODS.get(record.get("method", ""))
     return {*names, *([method.feature] if method and method.feature else [])}
 

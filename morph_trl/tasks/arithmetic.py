@@ -64,7 +64,8 @@ class Arithmetic(QuestionTask):
         operators = "".join(self.operators)
         problems = list(islice(generate_problems(split, operators, self.digits, self.steps, rng, self.max_value), size))
         if len(problems) < size:
-            supply = f"These `operators`, `digits` and `steps` give only {len(problems):,} distinct {split} problems"
+            last = "`steps` under `max_value`" if self.max_value else "`steps`"
+            supply = f"These `operators`, `digits` and {last} give only {len(problems):,} distinct {split} problems"
             if requested:
                 raise MorphError(f"{supply}, and `{split}_size` is {size:,}. Lower it, or raise `digits`.")
             logger.warning(f"{supply}; using them all.")

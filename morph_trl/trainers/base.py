@@ -93,6 +93,10 @@ class MorphTrainer(CheckpointingTrainer):
         try:
             with oom_advice(STARTUP_ADVICE), explained_weights(source), without_hub_kernels(unless=kernels):
                 super().__init__(**init_kwargs)
+        except BaseException:
+            for feature in self.features:
+                feature.after_failed_init(init_kwargs)
+            raise
         finally:
             config.bf16 = self._bf16
         if getattr(self, "ref_model", None) is not None and not self._is_vlm and not is_sharded(self):

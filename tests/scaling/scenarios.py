@@ -175,6 +175,7 @@ LORA = "--use_peft --lora_r 2 --lora_dropout 0"
 SFT = f"--model_name_or_path ../dense --dataset_name ../rows.jsonl {LORA}"
 SFT += " --eval_fraction 0.2 --eval_steps 2 --save_steps 1"
 LATENT = "--model_name_or_path ../dense --dataset_name ../worked.jsonl --num_latents 2 --num_negatives 3"
+LATENT += " --step_weight 1 --written_weight 1 --self_distillation_weight 1"
 
 # Run by both the pair and the one process.
 COMPARED = {

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from transformers import TrainingArguments
+
 from morph_trl.features.latent.loop import MOST_LATENTS
 from morph_trl.trainers.sft import MorphSFTConfig
 from morph_trl.utils.errors import MorphError, unknown
@@ -122,7 +124,6 @@ class LatentConfig(MorphSFTConfig):
             raise MorphError(
                 "Pause tokens hold nothing of a row. Turn off `step_weight`, `infonce_weight`, `bottleneck`."
             )
-        checkpointing = self.activation_checkpointing_kwargs or self.gradient_checkpointing_kwargs
         conflicts = {
             "another `template` than qa": self.template not in (None, "auto", "qa") or self.chat_template_path,
             "`packing` or `padding_free`": self.packing or self.eval_packing or self.padding_free,
@@ -131,12 +132,21 @@ class LatentConfig(MorphSFTConfig):
             "`completion_only_loss: false`": self.completion_only_loss is False,
             "`dataset_kwargs` or `dataset_text_field`": self.dataset_kwargs or self.dataset_text_field != "text",
             "`label_smoothing_factor`": self.label_smoothing_factor,
-            "`max_tokens_per_pass`": self.max_tokens_per_pass,
-            "`torch_compile` or `use_liger_kernel`": self.torch_compile or self.use_liger_kernel,
-            "`use_reentrant` checkpointing, which gives the prompt no gradient": isinstance(checkpointing, dict)
-            and checkpointing.get("use_reentrant"),
         }
         refuse(conflicts)
+        check_loop_settings(self)
+
+
+def check_loop_settings(args: TrainingArguments) -> None:
+    """Refuse what no trainer can do while it runs the loop."""
+    checkpointing = args.activation_checkpointing_kwargs or args.gradient_checkpointing_kwargs
+    is_reentrant = isinstance(checkpointing, dict) and checkpointing.get("use_reentrant")
+    conflicts = {
+        "`max_tokens_per_pass`": getattr(args, "max_tokens_per_pass", None),
+        "`torch_compile` or `use_liger_kernel`": args.torch_compile or args.use_liger_kernel,
+        "`use_reentrant` checkpointing, which gives the prompt no gradient": is_reentrant,
+    }
+    refuse(conflicts)
 
 
 def refuse(conflicts: Mapping[str, object]) -> None:

@@ -20,7 +20,7 @@ from morph_trl.features.latent.thoughts import decode_latents
 from morph_trl.features.latent.wiring import latent_loop
 from morph_trl.rewards.completions import text_of
 from morph_trl.utils.errors import MorphError
-from morph_trl.utils.logging import logger, printable
+from morph_trl.utils.logging import logger
 from morph_trl.utils.types import JsonDict, Model, Row, Tokenizer
 
 _REPLACING = {"zero": "zeroed", "swap": "swapped between rows"}
@@ -58,7 +58,8 @@ class LatentEvaluation(EvaluationFeature):
                 logger.warning("This model runs no latents, so there are none to ablate.")
             return
         names = ["zero", "swap", str(loop.num_latents // 2)] if self.ablations is None else self.ablations
-        if names and (metric := next(iter(evaluation.metrics), "loss")) == "loss":
+        metric = next((name for name in evaluation.metrics if name != "step_accuracy"), "loss")  # reruns lack that
+        if names and metric == "loss":
             logger.warning("No answer could be judged, so the latents are not ablated.")
         elif results := _run_ablations(loop, names, rerun, evaluation.settings.get("seed", 0)):
             entries = {
@@ -80,10 +81,9 @@ class LatentChat(ChatFeature):
             if chat.has_turns:
                 logger.info(f"The model takes {loop.num_latents} latent steps, and answers each line alone.")
 
-    def wrap_prompt(self, model: Model, prompt_ids: list[int]) -> list[int]:
-        for texts in decode_latents(model, self.chat.tokenizer, [prompt_ids]):
-            logger.info(printable("\n".join(f"latent {place}: {text!r}" for place, text in enumerate(texts, 1))))
-        return prompt_ids
+    def reasoning(self, model: Model, prompt_ids: list[int]) -> str:
+        decoded = decode_latents(model, self.chat.tokenizer, [prompt_ids])
+        return "".join(f"latent {place}: {text!r}\n" for texts in decoded for place, text in enumerate(texts, 1))
 
 
 def read_ablations(value: Ablations) -> list[str] | None:

@@ -22,6 +22,7 @@ from morph_trl.features.latent.steps import StepDecoder
 from morph_trl.models.hooks import Source
 from morph_trl.models.saved import find_file, saved_record
 from morph_trl.utils.errors import MorphError
+from morph_trl.utils.logging import logger
 
 LATENT_FILE = "latent.safetensors"
 FORMAT_VERSION = 2  # which adds the decoder and the pause tokens. A loop with neither is still saved in format 1
@@ -41,6 +42,7 @@ class LatentLoop(nn.Module):
         super().__init__()
         self.num_latents, self.bottleneck = num_latents, bottleneck
         self.replacement: Replacement | None = None  # set for an ablation
+        self.answer_only = False  # whether the model writes no steps. Files that lack this leave it to the run's record
         self.in_base = False  # whether it also runs while the adapter is disabled
         self.up, self.down, self.norm = nn.Linear(width, width), nn.Linear(width, width), nn.LayerNorm(width)
         self.register_buffer("scale", torch.tensor(scale))
@@ -58,12 +60,16 @@ class LatentLoop(nn.Module):
 
     def set_parts(self, decoder: bool, pauses: int, seed: int = 0) -> None:
         """Keep, add or remove the step decoder and that many pause tokens. The global RNG state is not touched."""
-        width = self.up.in_features
-        with torch.random.fork_rng(devices=[]):
+        width, old = self.up.in_features, self.pauses
+        for name, dropped in (("step_weight", self.decoder and not decoder), ("pause_tokens", old and not pauses)):
+            if dropped:
+                logger.warning(f"The starting model was trained with `{name}`. Without it, those weights are dropped.")
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.default_generator.manual_seed(seed)
             self.decoder = (self.decoder or StepDecoder(width)) if decoder else None
-            if not self.pauses or self.pauses.num_embeddings != pauses:
-                self.pauses = nn.Embedding(pauses, width) if pauses else None
+            self.pauses = nn.Embedding(pauses, width) if pauses else None
+            if old and self.pauses:
+                self.pauses.weight[: old.num_embeddings] = old.weight[:pauses]
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.norm(self.down(gelu(self.up(hidden.to(self.norm.weight.dtype))))) * self.scale
@@ -71,6 +77,7 @@ class LatentLoop(nn.Module):
     def save(self, folder: Source) -> None:
         version = FORMAT_VERSION if self.decoder or self.pauses else 1
         settings = {"format_version": version, "num_latents": self.num_latents, "bottleneck": self.bottleneck}
+        settings["answer_only"] = self.answer_only
         weights = {name: weight.clone() for name, weight in self.state_dict().items()}  # cuDNN's GRU shares a buffer
         save_file(weights, Path(folder, LATENT_FILE), {"latent": json.dumps(settings)})
 
@@ -86,6 +93,7 @@ class LatentLoop(nn.Module):
                 with torch.device("meta"):
                     loop = cls(len(weights["norm.weight"]), int(settings["num_latents"]), bool(settings["bottleneck"]))
                     loop.set_parts("decoder.out.weight" in weights, len(weights.get("pauses.weight", ())))
+                loop.answer_only = bool(settings.get("answer_only"))
                 loop.load_state_dict(weights, assign=True)
                 return loop
         except (OSError, SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
@@ -100,7 +108,7 @@ def saved_loop(path: Source, revision: str | None = None) -> LatentLoop | None:
     if file := find_file(path, LATENT_FILE, revision):
         return LatentLoop.load(file)
     record = saved_record(path) if revision is None else {}
-    if record.get("method") == "latent" and record.get("settings", {}).get("num_latents") != 0:
+    if record.get("settings", {}).get("num_latents", record.get("method") == "latent"):
         raise MorphError(f"{path} was trained with latents, and its {LATENT_FILE} is missing. Copy the model again.")
     return None
 

@@ -23,6 +23,7 @@ from morph_trl.utils.errors import MorphError
 from morph_trl.utils.types import Json, JsonDict
 
 PAD = "<pad>"
+SHORTENED = "the model writes no steps, so only the closing line of each answer is kept"
 _CLOSING = re.compile(r"####|(?i:the (final )?answer is)")
 _NOTE = re.compile(r"<<([^<>\n]+)>>")
 _FORMATTED = re.compile(r"Q: (.*)\nA:", re.DOTALL)
@@ -110,7 +111,8 @@ class LatentRows:
             self.notes += f"; {unread:,} answers state no final value, so their last line stands for it"
         self.steps = self._encode_steps(tokenizer, args.num_latents) if args.step_weight else []
         self.written: list[list[int]] = []
-        self.tails: list[int] = []  # each answer's tokens from its final value on; 0 if either form is truncated
+        # Like `answers`: the tokens from the final value on. 0 where the two forms do not end alike.
+        self.tails: list[list[int]] = []
         if args.written_weight:
             self._encode_written(tokenizer, args.max_answer_length, drops_last=bool(args.self_distillation_weight))
         if (args.step_weight or args.written_weight) and (stepless := sum(not x.steps for x in self.worked)):
@@ -131,11 +133,18 @@ class LatentRows:
         self.written = [[*ids, eos][:limit] for ids in _after_prompt(tokenizer, texts)]
         closings = _after_prompt(tokenizer, [x.closing for x in worked])
         openings = _after_prompt(tokenizer, [x.before_value() for x in worked])
-        for closing, opening, *forms in zip(closings, openings, self.written, *self.answers, strict=True):
-            is_whole = all(ids[-1] == eos for ids in forms)
-            self.tails.append((len(closing) - len(commonprefix([closing, opening])) + 1) * is_whole)
-        if cut := self.tails.count(0):
+        tails = [
+            [*closing[len(commonprefix([closing, opening])) :], eos]
+            for closing, opening in zip(closings, openings, strict=True)
+        ]
+        for stage in self.answers:
+            forms = zip(tails, self.written, stage, strict=True)
+            self.tails.append([len(x) * (a[-len(x) :] == x == b[-len(x) :]) for x, a, b in forms])
+        if drops_last and (cut := self.tails[-1].count(0)):
             self.notes += f"; {cut:,} rows are cut in their written or latent form, and so are not self-distilled"
+
+    def tail(self, row: int, stage: int) -> int:
+        return self.tails[min(stage, len(self.tails) - 1)][row]
 
     def step_labels(self, rows: list[int], count: int) -> torch.Tensor:
         """The tokens of the first `count` steps [rows, count, tokens], padded with IGNORE."""
@@ -218,7 +227,8 @@ def as_answered(dataset: Rows, settings: JsonDict) -> Rows:
         return answer
 
     def shorten(row: JsonDict) -> JsonDict:
-        columns = ("messages" if "messages" in row else "completion", "chosen", "rejected")
+        sides = ("chosen", "rejected") if "prompt" in row or not isinstance(row.get("chosen"), str) else ()
+        columns = ("messages" if "messages" in row else "completion", *sides)
         gold = dict.fromkeys(columns[:1], row.get("answer"))
         return {name: closing(row[name], gold.get(name)) for name in columns if name in row}
 

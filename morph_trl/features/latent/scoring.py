@@ -20,6 +20,7 @@ from morph_trl.fastpath.scoring import load_balancing_loss
 from morph_trl.features.latent.context import Context
 from morph_trl.features.latent.loop import LatentLoop, teacher_forced, think
 from morph_trl.features.latent.wiring import check_positions, latent_loop
+from morph_trl.models.architectures import position_limit
 from morph_trl.models.common import causal_lm, head_logits, inference
 from morph_trl.models.hooks import Decoder, ForwardHooks, LabelledRows
 from morph_trl.models.layouts import accept_layouts
@@ -48,13 +49,15 @@ def score_answers(
     if fast:
         use_lean_layers(lm)
     loop, start = latent_loop(lm), Context.empty(lm, len(input_ids), [] if balance_loss else None, traced)
+    if loop and position_limit(lm.config):
+        check_positions(lm.config, int(real.sum(1).max()) + loop.num_latents)
     hidden, places, latents = teacher_forced(start, loop, input_ids, real, labels)
     label_mask = labels[:, 1:] != IGNORE
     hidden = hidden[torch.nn.functional.pad(label_mask, (0, 1))[places]]  # [scored tokens, hidden]
     targets = labels[:, 1:][label_mask]
     scores = head.score(lm, hidden, targets) if fast else _plain_scores(head, head_logits(lm, hidden), targets)
     scores = {name: x.new_zeros(label_mask.shape).masked_scatter(label_mask, x) for name, x in scores.items()}
-    if loop is not None and not loop.num_latents:  # DDP waits for a gradient of every parameter
+    if loop is not None and (loop.decoder or not loop.num_latents):  # DDP must find every parameter from the outputs
         scores["log_probs"] = scores["log_probs"] + 0 * sum(weight.sum() for weight in loop.parameters())
     if start.routing is not None:  # the real positions of all passes count, latents included
         router_logits = [[layer[mask.flatten()] for layer in layers] for mask, layers in start.routing]

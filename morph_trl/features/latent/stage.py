@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from morph_trl.features.latent.config import refuse
 from morph_trl.features.latent.loop import saved_loop
-from morph_trl.features.latent.rows import as_answered, as_prompts, check_rows, writes_no_steps
+from morph_trl.features.latent.rows import SHORTENED, as_answered, as_prompts, check_rows, writes_no_steps
 from morph_trl.features.latent.wiring import check_architecture, not_plain
 from morph_trl.models.distributed import check_shardable
 from morph_trl.models.saved import saved_record
@@ -24,12 +24,16 @@ class LatentStage(StageFeature):
         stage = self.stage
         if self.trains_latents:
             check_architecture(start.config)
-        elif not (start.predicted or saved_loop(stage.model.model_name_or_path, stage.model.model_revision)):
-            return
-        elif not stage.method.paired:
-            raise not_plain("The starting model")
-        elif writes_no_steps(saved_record(stage.model.model_name_or_path).get("settings", {})):
-            stage.given["answer_only"] = True  # for the rows, and for `eval` through the run's record
+        else:
+            source = stage.model.model_name_or_path
+            loop = None if start.predicted else saved_loop(source, stage.model.model_revision)
+            if not (loop or start.predicted):
+                return
+            if not stage.method.paired:
+                raise not_plain("The starting model")
+            if loop:  # for the rows, and through the run's record for `eval` and for a copy that lacks the loop
+                answer_only = loop.answer_only or writes_no_steps(saved_record(source).get("settings", {}))
+                stage.given |= {"num_latents": loop.num_latents, "answer_only": answer_only}
         refuse({"components": stage.components or start.components, "`prune_every`": stage.model.prune_every})
 
     def transform(self, inputs: Inputs) -> None:
@@ -40,7 +44,7 @@ class LatentStage(StageFeature):
                 inputs.held_out = inputs.held_out and as_answered(inputs.held_out, self.stage.given)
         elif writes_no_steps(self.stage.given):
             inputs.map(lambda rows: as_answered(rows, self.stage.given))
-            inputs.notes.append("the model writes no steps, so only the closing line of each answer is kept")
+            inputs.notes.append(SHORTENED)
 
     def columns_read(self, inputs: Inputs) -> set[str]:
         return {"answer"}

@@ -30,7 +30,7 @@ class StepDecoder(nn.Module):
         inputs [steps, tokens, hidden], and the state to go on from.
         """
         with torch.autocast(latents.device.type, enabled=False):
-            latents, previous = (layer_norm(x.float(), x.shape[-1:]) for x in (latents, previous))
+            latents, previous = (layer_norm(x.to(self.out.weight.dtype), x.shape[-1:]) for x in (latents, previous))
             state = self.start(latents).tanh()[None] if state is None else state
             states, state = self.gru(torch.cat([previous, latents[:, None].expand_as(previous)], 2), state)
             return self.out(states), state

@@ -2,6 +2,7 @@
 
 from transformers import PreTrainedTokenizerBase
 
+from morph_trl.fastpath.sampling import mixed_dtype_autocast
 from morph_trl.features.latent.context import Context
 from morph_trl.features.latent.loop import think
 from morph_trl.features.latent.scoring import padded
@@ -17,7 +18,7 @@ def decode_latents(model: Model, tokenizer: PreTrainedTokenizerBase, prompts: li
     lm, loop, texts = causal_lm(model), latent_loop(model), list[list[str]]()
     if loop is None or loop.decoder is None or not (count := loop.num_latents):
         return []
-    with inference(model):
+    with inference(model), mixed_dtype_autocast(model):
         for start in range(0, len(prompts), _BATCH):
             ids, real = padded(prompts[start : start + _BATCH], lm.device)
             _, latents = think(Context.empty(lm, len(ids)), loop, ids, real)

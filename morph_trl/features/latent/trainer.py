@@ -76,7 +76,7 @@ class LatentTrainer(MorphSFTTrainer):
         if config.num_latents:
             self.loop = self.loop or LatentLoop.for_model(lm, config.seed)
             self.loop.num_latents, self.loop.bottleneck = config.num_latents, config.bottleneck
-            self.loop.in_base = False
+            self.loop.in_base, self.loop.answer_only = False, bool(config.answer_only or config.curriculum_steps)
             self.loop.set_parts(bool(config.step_weight), config.num_latents * config.pause_tokens, config.seed)
             attach(self.model, self.loop.requires_grad_())
             size = sum(weight.numel() for weight in self.loop.parameters())
@@ -200,7 +200,7 @@ class LatentTrainer(MorphSFTTrainer):
                 prompt = output.passes[0]
                 written, terms["written"] = read_written(prompt, [self.rows.written[row] for row in rows])
             if args.self_distillation_weight and count:
-                tails = torch.tensor([self.rows.tails[row] for row in rows], device=lm.device)
+                tails = torch.tensor([self.rows.tail(row, count) for row in rows], device=lm.device)
                 student = states_before_value(output.passes[-2], output.passes[-1], tails)
                 terms["self_distillation"] = distance(student, states_before_value(prompt, written, tails)) * (
                     tails > 0

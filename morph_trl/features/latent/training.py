@@ -3,18 +3,21 @@
 import copy
 
 from torch import nn
-from transformers import Trainer
+from transformers import PreTrainedTokenizerBase, Trainer
 from trl.trainer.utils import hash_module
 
+from morph_trl.data.templates import columns_of
 from morph_trl.fastpath.backbone import unsupported_reason
-from morph_trl.feature import Feature
-from morph_trl.features.latent.config import refuse
+from morph_trl.feature import Feature, Rows
+from morph_trl.features.latent.config import check_loop_settings, refuse
 from morph_trl.features.latent.loop import LatentLoop, saved_loop
+from morph_trl.features.latent.rows import SHORTENED, as_answered
 from morph_trl.features.latent.scoring import answer_fused_calls
 from morph_trl.features.latent.wiring import attach, detach, latent_loop, not_plain
 from morph_trl.models.distributed import check_shardable
 from morph_trl.models.setup import loading_options
-from morph_trl.utils.types import Kwargs
+from morph_trl.utils.logging import logger
+from morph_trl.utils.types import Kwargs, Model
 
 
 class LatentTraining(Feature):
@@ -24,21 +27,39 @@ class LatentTraining(Feature):
         run, model = self.run, self.run.init_kwargs.get("model")
         if run.method.feature == "latent" or model is None:  # a recipe has checked its starting model
             return
-        if saved_loop(model, loading_options(run.args)["revision"]) if isinstance(model, str) else latent_loop(model):
-            if not run.method.paired:
-                raise not_plain("The starting model")
-            refuse({"components": run.components})
-            check_shardable(run.args, "Latent training")
-            run.args.template = getattr(run.args, "template", None) or "qa"  # or plain prompts would stay raw
+        if self._loop_of(model) and not run.method.paired:
+            raise not_plain("The starting model")
+
+    def _loop_of(self, model: "str | Model") -> LatentLoop | None:
+        revision = loading_options(self.run.args)["revision"]
+        return saved_loop(model, revision) if isinstance(model, str) else latent_loop(model)
+
+    def configure(self, init_kwargs: Kwargs) -> None:
+        args, model = self.run.args, init_kwargs["model"]
+        if self.run.method.paired and (loop := self._loop_of(model)):
+            refuse({"components": self.run.components})
+            check_loop_settings(args)
+            check_shardable(args, "Latent training")
+            args.template = getattr(args, "template", None) or "qa"  # or plain prompts would stay raw
+            self.loop, self.runs_forward = loop, True
+
+    def prepare(self, dataset: Rows, tokenizer: PreTrainedTokenizerBase) -> Rows:
+        if not (self.loop and self.loop.answer_only) or self.run.from_recipe:  # a recipe has done this
+            return dataset
+        refuse({"pairs that have no `prompt`": "prompt" not in columns_of(dataset)})
+        logger.info(f"{SHORTENED.capitalize()}.")
+        return as_answered(dataset, {"answer_only": True})
 
     def before_init(self, init_kwargs: Kwargs) -> None:
         """The loop stays detached until TRL is done, or a new adapter would wrap its layers."""
-        if self.run.method.paired:
-            model, revision = init_kwargs["model"], loading_options(self.run.args)["revision"]
-            self.loop = saved_loop(model, revision) if isinstance(model, str) else detach(model)
-            self.runs_forward = self.loop is not None
-            if self.loop:
-                self.loop.in_base = not hasattr(model, "peft_config")
+        if self.loop:
+            self.loop.in_base = not hasattr(init_kwargs["model"], "peft_config")
+            if not isinstance(init_kwargs["model"], str):
+                detach(init_kwargs["model"])
+
+    def after_failed_init(self, init_kwargs: Kwargs) -> None:
+        if self.loop and not isinstance(init_kwargs["model"], str):
+            attach(init_kwargs["model"], self.loop)
 
     def setup_model(self, trainer: Trainer) -> None:
         if self.loop is None:

@@ -46,13 +46,16 @@ def test_eval_writes_each_latent_as_text_and_counts_the_right_steps(model, run_j
     result = run_json("eval", model, "--task", "gsm8k", "--data", data, "--output", "out.jsonl", "--ablations", "none")
     assert [result["metrics"][name]["value"] for name in ("accuracy", "step_accuracy")] == [1, 0.75]
     assert json.loads(Path("out.jsonl").read_text().splitlines()[2])["latent_steps"] == ["3 + 3 = 6", ""]
+    result = run_json("eval", model, "--task", "gsm8k", "--data", data, "--metric", "step_accuracy")
+    assert next(iter(result["metrics"])) == "step_accuracy" and result["latents"]["metric"] == "accuracy"
 
 
-def test_chat_shows_the_latents_apart_from_the_answer(model, capsys, caplog, monkeypatch):
+def test_chat_shows_the_latents_apart_from_the_answer(model, capsys, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("Double 2\n"))
     capsys.readouterr()
     assert main(["chat", model]) == 0
-    assert capsys.readouterr().out == "#### 4\n" and "latent 1: '2 + 2 = 4'\nlatent 2: ''" in caplog.text
+    shown = capsys.readouterr()
+    assert shown.out == "#### 4\n" and "latent 1: '2 + 2 = 4'\nlatent 2: ''" in shown.err
 
 
 def test_predict_and_serve_run_the_loop(model):
@@ -68,7 +71,7 @@ def test_predict_and_serve_run_the_loop(model):
 @pytest.mark.parametrize("adapted", [False, True])
 def test_dpo_scores_both_sides_after_the_loop(settings, adapted, model):
     plain, tokenizer = load_model(model)
-    pairs = Dataset.from_list([{"prompt": "Double 3", "chosen": "#### 0", "rejected": "#### 6"}])
+    pairs = Dataset.from_list([{"prompt": "Double 3", "chosen": "3 - 3 = 0\n#### 0", "rejected": "#### 6"}])
     args = MorphDPOConfig("out", max_steps=2, learning_rate=0.01, logging_steps=1, **settings)
     adapter = LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM") if adapted else None
     trainer = MorphDPOTrainer(model, args=args, train_dataset=pairs, peft_config=adapter)
@@ -104,6 +107,20 @@ def test_the_dpo_command_trains_on_closing_lines_keeps_the_loop_and_resumes(mode
     after = run_json("eval", "out", "--data", "pairs.jsonl", "--ablations", "none")
     assert after["metrics"]["margin"]["value"] > before + 1
     assert after["baseline"]["metrics"]["margin"]["value"] == pytest.approx(before, rel=1e-4)
+
+
+def test_dpo_refuses_what_the_loop_cannot_do_and_leaves_the_model_whole(model, error_of):
+    loaded, tokenizer = load_model(model)
+    broken = Dataset.from_list([{"prompt": "a", "chosen": None, "rejected": "b"}])
+    with pytest.raises(ValueError, match="No row is left"):
+        MorphDPOTrainer(loaded, args=MorphDPOConfig("out"), train_dataset=broken, processing_class=tokenizer)
+    assert loaded.latent_loop.num_latents == 2
+    command = ["dpo", "--model_name_or_path", model, "--dataset_name", str(write("pairs.jsonl", PAIRS))]
+    assert "`max_tokens_per_pass`" in error_of(*command, "--max_tokens_per_pass", "64")
+    assert "`use_reentrant`" in error_of(*command, "--activation_checkpointing_kwargs", "{use_reentrant: true}")
+    assert main([*command, "--max_steps", "1", "--output_dir", "done"]) == 0
+    Path("done/latent.safetensors").unlink()
+    assert "latent.safetensors is missing" in error_of("chat", "done")
 
 
 def test_a_pipeline_goes_from_a_latent_adapter_to_dpo(tiny_dir, run_json):

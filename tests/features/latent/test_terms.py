@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import safe_open
@@ -121,6 +122,13 @@ def test_pause_tokens_are_the_same_inputs_for_every_prompt(tmp_path):
     prompt, pauses = trainer.rows.prompts[0], trainer.loop(trainer.loop.pauses.weight)[None]
     expected = plain_logits(trainer.model, prompt, [], pauses)[0][-1]
     torch.testing.assert_close(trainer.model(torch.tensor([prompt])).logits[0, -1], expected)
+
+
+def test_a_stage_that_ends_in_other_words_is_not_self_distilled(tmp_path):
+    rows = Dataset.from_list([{"question": "How many?", "answer": "Add.\nThere are $\\boxed{12}$ ways."}])
+    found = trainer_for(tmp_path, rows=rows, **ALL | {"answer_only": False}, curriculum_steps=2, infonce_weight=0).rows
+    assert found.tail(0, 1) == 0
+    assert tiny_tokenizer(chat=False).decode(found.answers[2][0][-found.tail(0, 2) : -1]) == "12}"
 
 
 def test_another_model_can_encode_the_targets(tmp_path):
