@@ -2,16 +2,16 @@
 
 1. Prompts are checked, and completed by our sampler: see `GeneratingTrainer`.
 2. The teacher is anything that `load_model` opens, and its vocabulary is compared with the student's token by token.
-3. Both models' hidden states come from the fast path.
+3. Both models' hidden states come from the fast path, and on a CPU so does the divergence.
 4. With `teacher_top_logits` nothing is sampled. The rows are SFT's, and the teacher's logits come from a cache.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.nn.functional import pad
 from trl import DistillationTrainer
 from trl.trainer.utils import add_fused_lm_head
 
@@ -24,7 +24,7 @@ from morph_trl.models.setup import map_datasets
 from morph_trl.trainers.config import check_prompt_count
 from morph_trl.trainers.distillation.cache import ROW, TopLogits, padded
 from morph_trl.trainers.distillation.config import MorphDistillationConfig
-from morph_trl.trainers.distillation.divergence import CHUNK, divergence, scored_logits, with_rest
+from morph_trl.trainers.distillation.divergence import CHUNK, Target, scored_logits, summed_divergence
 from morph_trl.trainers.distillation.teacher import MISSING, Teacher, check_length, teacher_fast_path
 from morph_trl.trainers.generating import GeneratingTrainer
 from morph_trl.utils.errors import MorphError
@@ -111,7 +111,29 @@ class MorphDistillationTrainer(GeneratingTrainer, DistillationTrainer):
             return super()._get_last_hidden_state(unwrapped_model, input_ids, attention_mask, logits_to_keep, **images)
         return states[:, -logits_to_keep:]
 
-    # With `teacher_top_logits`
+    def _compute_loss(self, unwrapped_student: nn.Module, inputs: JsonDict, num_items_in_batch: Tensor | None) -> tuple:
+        """Without Triton, TRL's divergence takes twice as long as all else, so a CPU's fast path has its own."""
+        is_own = self.args.device.type == "cpu" and all(self._fast_paths.values()) and not self._multi_teacher
+        if not (self.top_logits or is_own):
+            return super()._compute_loss(unwrapped_student, inputs, num_items_in_batch)
+        ids, mask = (torch.cat([inputs[f"prompt_{x}"], inputs[f"completion_{x}"]], 1) for x in ("ids", "mask"))
+        scored = inputs["completion_mask"] * inputs.get("tool_mask", 1)
+        batch = ids, ids.masked_fill(pad(scored, (inputs["prompt_ids"].shape[1], 0)) == 0, IGNORE), mask
+        with self.accelerator.autocast():
+            targets = self._targets(inputs, batch)
+            student = scored_logits(unwrapped_student, self.fast_path, *batch)
+            loss, entropy = summed_divergence(student, targets, self.beta, self.temperature)
+        count = scored.sum()
+        return loss / (count if num_items_in_batch is None else num_items_in_batch), entropy, count, None
+
+    def _targets(self, inputs: JsonDict, batch: tuple[Tensor, Tensor, Tensor]) -> Iterable[Target]:
+        if self.top_logits:
+            cached = zip(*(self.top_logits[row] for row in inputs[ROW]), strict=True)
+            return zip(*(torch.cat(parts).to(self.args.device).split(CHUNK) for parts in cached), strict=True)
+        teacher = self.accelerator.unwrap_model(self.teacher_models[None]).eval()
+        check_length(teacher, batch[0].shape[1], "max_completion_length")
+        with torch.no_grad():
+            return scored_logits(teacher, self._fast_paths[causal_lm(teacher)], *batch)
 
     def _fixed_batch(self, rows: list[JsonDict]) -> JsonDict:
         """Tokenized rows as TRL's batch: the first token is the prompt, and `tool_mask` marks the labelled ones."""
@@ -127,26 +149,3 @@ class MorphDistillationTrainer(GeneratingTrainer, DistillationTrainer):
         batch = {"prompt_ids": ids[:, :1], "prompt_mask": mask[:, :1], "completion_ids": ids[:, 1:]}
         batch |= {"completion_mask": mask[:, 1:], "tool_mask": scored, "num_items_in_batch": labelled}
         return batch | {ROW: [row[ROW] for row in rows]}
-
-    def _compute_loss(self, unwrapped_student: nn.Module, inputs: JsonDict, num_items_in_batch: Tensor | None) -> tuple:
-        if self.top_logits is None:
-            return super()._compute_loss(unwrapped_student, inputs, num_items_in_batch)
-        ids, mask = (torch.cat([inputs[f"prompt_{x}"], inputs[f"completion_{x}"]], 1) for x in ("ids", "mask"))
-        labels, count = ids.clone(), inputs["tool_mask"].sum()
-        labels[:, 1:].masked_fill_(inputs["tool_mask"] == 0, IGNORE)
-        cached = zip(*(self.top_logits[row] for row in inputs[ROW]), strict=True)
-        tops, targets = (torch.cat(parts).to(ids.device).split(CHUNK) for parts in cached)
-        with self.accelerator.autocast():
-            chunks = zip(
-                scored_logits(unwrapped_student, self.fast_path, ids, labels, mask), tops, targets, strict=True
-            )
-            # The backward pass recomputes the logits of all chunks but one.
-            *earlier, last = chunks
-            sums = [checkpoint(self._chunk_loss, *chunk, use_reentrant=False) for chunk in earlier]
-            loss, entropy = map(sum, zip(*sums, self._chunk_loss(*last), strict=True))
-        return loss / (count if num_items_in_batch is None else num_items_in_batch), entropy, count, None
-
-    def _chunk_loss(self, logits: Callable[[], Tensor], top: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:
-        log_probs = (logits() / self.temperature).log_softmax(1)
-        entropy = -(log_probs.detach().exp() * log_probs.detach()).sum()
-        return divergence(with_rest(log_probs, top), teacher, self.beta), entropy
