@@ -31,7 +31,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
 
     results = {"teacher": train("sft", "teacher", args.teacher, labelled)}
     results["labels"] = train("sft", "labels", args.model, labelled)
-    if not predicted.exists():
+    if not predicted.exists() or predicted.with_suffix(".csv.progress").exists():
         run("predict", work / "teacher", "--data", texts, "--output", predicted)
     flags = ["--columns", "{label: prediction}", "--num_train_epochs", args.epochs]
     flags += ["--teacher_model_name_or_path", work / "teacher", "--teacher_top_logits", 32]

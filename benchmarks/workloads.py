@@ -46,6 +46,8 @@ class Work:
         """A part of the work, for the search and the quick mode."""
         if self.warm_up:
             return replace(self, steps=self.warm_up + (1 if self.new_tokens else 6))
+        if self.method == "distill":  # short completions would hide the cost of padding in the divergence
+            return replace(self, steps=1)
         batch = self.batch // 2 if self.method == "grpo" else self.batch
         return replace(self, steps=1, batch=batch, new_tokens=self.new_tokens // 4)
 
