@@ -157,7 +157,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--task", choices=TASKS, default="six-step")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS)[:4])
-    parser.add_argument("--learning_rates", type=float, nargs="+", default=[5e-3, 1e-2, 2e-2])
+    parser.add_argument("--learning_rates", type=float, nargs="+", default=[2.5e-3, 5e-3, 1e-2])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--validation_only", action="store_true", help="try the rates, and leave the test problems")
     parser.add_argument("--work", type=Path, default=Path("output/latent-benchmark"))

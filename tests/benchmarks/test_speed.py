@@ -91,4 +91,5 @@ def test_the_decoding_table_compares_with_the_fastest_stock_side(monkeypatch):
 
 def test_a_quick_run_gives_stock_its_best_batch_size():
     batches = {name: work.best_stock_setting()["batch"] for name, work in WORK.items()}
+    assert batches.pop("distill") == 1
     assert batches == {"sft": 2, "dpo": 1, "dpo-long": 1, "kto": 2, "grpo": 4, "grpo-long": 1, "generate": 16}
