@@ -62,7 +62,8 @@ def _groups(layer: LlamaDecoderLayer) -> list[Group]:
 def _is_altered(module: nn.Module) -> bool:
     """Whether a feature, a library or the user has hooked or patched `module`, which a direct run would skip."""
     own = vars(module)
-    if len(module._forward_pre_hooks) > ("attention_configs" in own) or module._forward_hooks or "_call_impl" in own:
+    pre_hooks = sum(not getattr(hook, "only_guards", False) for hook in module._forward_pre_hooks.values())
+    if pre_hooks > ("attention_configs" in own) or module._forward_hooks or "_call_impl" in own:
         return True
     return bool(module._backward_hooks or module._backward_pre_hooks) or has_foreign_forward(module)
 
@@ -81,7 +82,10 @@ class DirectBackbone:
         self.norm = norm(self.backbone.norm)
 
     def __call__(self, input_ids: Tensor, positions: Tensor, layout: Layout, wanted: Tensor | None = None) -> Tensor:
-        x = self.backbone.embed_tokens(input_ids).flatten(0, 1)
+        return self.from_embeddings(self.backbone.embed_tokens(input_ids), positions, layout, wanted)
+
+    def from_embeddings(self, x: Tensor, positions: Tensor, layout: Layout, wanted: Tensor | None = None) -> Tensor:
+        x = x.flatten(0, 1)
         x = x.float() if self.in_fp32 else x
         if (multiplier := getattr(self.backbone, "embedding_multiplier", 1)) != 1:
             x = x * multiplier

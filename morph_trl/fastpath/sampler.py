@@ -171,11 +171,12 @@ class Sampler:
                 finish(index, completion)
 
         with (
-            self.prepared(min(batch_size, len(rows)), steps) as backbone,
+            self.prepared(min(batch_size, len(rows)), steps, hooks.takes_backbone) as backbone,
             tqdm(total=len(rows), desc=progress, disable=progress is None, unit="row") as bar,
         ):
             limit = RowLimit(min(batch_size, len(rows)), bytes_of, self.lm.device)
             if padded:
+                hooks.backbone = backbone
                 in_static_batches(complete, rows, limit)
             while left := {index: row for index, row in enumerate(rows) if index not in completions}:
                 most = min(len(left), limit(min(map(len, left.values()))))
@@ -250,7 +251,7 @@ class Sampler:
         return kind(self.lm, hooks, backbone, sampling, self.drafts and hooks.is_plain and not graph, graph, context)
 
     @contextmanager
-    def prepared(self, rows: int, steps: int) -> Iterator[Backbone]:
+    def prepared(self, rows: int, steps: int, feature_runs_direct: bool = False) -> Iterator[Backbone]:
         """The model ready to decode about `rows` at once, for at most `steps`."""
         if reason := unsupported_reason(self.model):
             _log_fallback(reason)
@@ -268,6 +269,7 @@ class Sampler:
                 if direct and (backbone := gpu_backbone(self.lm)):
                     yield backbone
                 else:
+                    direct |= feature_runs_direct and not reason
                     with self._packed_backbone(self.usual_rows or rows, steps, not reason, direct) as backbone:
                         yield backbone
             finally:

@@ -41,9 +41,11 @@ class ForwardHooks:
     Attributes:
         collects_loss: Whether the trainer wants an auxiliary loss from this batch. Every token of a row then runs.
         decodes: Whether `decoder` replaces the sampler's own KV cache.
+        takes_backbone: Whether that decoder can run a CPU's direct layers, which the sampler then puts in `backbone`.
     """
 
-    collects_loss = decodes = False
+    collects_loss = decodes = takes_backbone = False
+    backbone: object = None
 
     @property
     def is_plain(self) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
+from morph_trl.fastpath.direct import DirectBackbone
 from morph_trl.models.layouts import run_backbone
 
 Routing = list[tuple[Tensor, tuple[Tensor, ...]]]  # for each pass, its attention mask and each layer's router logits
@@ -27,6 +28,7 @@ class Context:
     routing: Routing | None = None  # if not None, each pass appends to it
     trace: "list[Context] | None" = None  # if not None, each pass keeps its `states`, and appends its result
     states: tuple[Tensor, ...] = ()  # each layer's output, like `hidden`
+    direct: DirectBackbone | None = None  # the sampler's packed layers, in place of the model's modules
 
     @classmethod
     def empty(cls, lm: PreTrainedModel, rows: int, routing: Routing | None = None, traced: bool = False) -> "Context":
@@ -38,6 +40,9 @@ class Context:
         real = self.real.new_ones(embeddings.shape[:2]) if real is None else real
         layout = ContextLayout(self.layers, torch.cat([self.real, real], dim=1), real.shape[1])
         positions = (layout.real.cumsum(1) - 1).clamp(min=0)[:, -real.shape[1] :]
+        if self.direct:
+            hidden = self.direct.from_embeddings(embeddings, positions, layout)  # type: ignore[arg-type]
+            return Context(self.lm, layout.real, layout.layers, hidden.view(embeddings.shape), direct=self.direct)
         options = {} if self.routing is None else {"output_router_logits": True}
         options |= {} if self.trace is None else {"output_hidden_states": True}
         output = run_backbone(self.lm, positions, layout, inputs_embeds=embeddings, **options)
@@ -54,7 +59,7 @@ class Context:
 
     def select(self, rows: Tensor) -> "Context":
         layers = {layer: (key[rows], value[rows]) for layer, (key, value) in self.layers.items()}
-        return Context(self.lm, self.real[rows], layers, self.hidden[rows])
+        return Context(self.lm, self.real[rows], layers, self.hidden[rows], direct=self.direct)
 
 
 class ContextLayout:
@@ -63,6 +68,7 @@ class ContextLayout:
     def __init__(self, before: dict[int, tuple[Tensor, Tensor]], real: Tensor, queries: int) -> None:
         self.before, self.real, self.queries = before, real, queries
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self._masks: dict[tuple[int | None, int], Tensor] = {}
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float, window: int | None
@@ -74,7 +80,9 @@ class ContextLayout:
         self.layers.setdefault(layer, (key, value))  # a recomputation must not replace what later passes hold
         rows, heads, queries, size = query.shape
         # Grouped-query heads are folded into the query dimension, so that no key is copied.
-        mask = self._visible(window).repeat(1, 1, heads // key.shape[1], 1)
+        if (kind := (window, heads // key.shape[1])) not in self._masks:
+            self._masks[kind] = self._visible(window).repeat(1, 1, kind[1], 1)
+        mask = self._masks[kind]
         query = query.reshape(rows, key.shape[1], -1, size)
         output = scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
         return output.reshape(rows, heads, queries, size).transpose(1, 2)

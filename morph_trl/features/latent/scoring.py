@@ -14,6 +14,7 @@ from transformers.utils import ModelOutput
 from trl.trainer.utils import FusedCausalLMOutput
 
 from morph_trl.data.masks import IGNORE
+from morph_trl.fastpath.direct import DirectBackbone
 from morph_trl.fastpath.head import Head
 from morph_trl.fastpath.kernels import use_lean_layers
 from morph_trl.fastpath.scoring import load_balancing_loss
@@ -102,7 +103,7 @@ def answer_fused_calls(model: Model, head: Head, fast: bool, traced: bool = Fals
 class LatentHooks(ForwardHooks):
     """Scoring and sampling outside training, with the loop before each answer."""
 
-    decodes = True
+    decodes = takes_backbone = True
 
     def __init__(self, lm: PreTrainedModel, loop: LatentLoop) -> None:
         self.lm, self.loop = lm, loop
@@ -127,7 +128,9 @@ class LatentHooks(ForwardHooks):
         """Equal prompts run the loop once."""
         lm, distinct = self.lm, {prompt: place for place, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
         check_positions(lm.config, max(map(len, prompts)) + self.loop.num_latents + max_new_tokens - 1)
-        context, _ = think(Context.empty(lm, len(distinct)), self.loop, *padded(list(distinct), lm.device))
+        start = Context.empty(lm, len(distinct))
+        start.direct = self.backbone if isinstance(self.backbone, DirectBackbone) else None
+        context, _ = think(start, self.loop, *padded(list(distinct), lm.device))
         if len(distinct) < len(prompts):
             context = context.select(torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=lm.device))
         return _ContextDecoder(context)

@@ -178,6 +178,8 @@ def _ignore_missing_keys(lm: PreTrainedModel, keys: tuple[list[str], list[str]])
 class _RefuseBypass:
     """A pre-hook that stops code which calls the backbone directly, as TRL's own trainers do."""
 
+    only_guards = True  # so `fastpath.direct` may skip it
+
     def __init__(self, lm: PreTrainedModel) -> None:
         self.lm = lm
 
