@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from morph_trl import load_model
-from morph_trl.fastpath.sampler import generate
+from morph_trl.fastpath.sampler import Sampler, generate
 from morph_trl.fastpath.sampling import Sampling
 from morph_trl.fastpath.scoring import sequence_log_probs
 from morph_trl.features.latent.loop import LATENT_FILE
@@ -148,3 +148,12 @@ def test_the_loop_is_saved_beside_ordinary_weights_and_a_bad_file_is_named(tmp_p
     file.write_bytes(file.read_bytes()[:100])
     with pytest.raises(MorphError, match="damaged"):
         load_model(tmp_path)
+
+
+def test_the_sampler_runs_the_loop_on_its_direct_layers(monkeypatch):
+    model = tiny_model(initializer_range=0.3).eval()
+    with_loop(model)
+    expected = [plain_greedy(model, prompt, 16) for prompt in PROMPTS]
+    if model.device.type == "cpu":
+        monkeypatch.setattr("morph_trl.features.latent.context.run_backbone", None)
+    assert Sampler(model, "exact").generate(PROMPTS, Sampling(16, [-1])) == expected
