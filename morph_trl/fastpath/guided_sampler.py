@@ -32,6 +32,7 @@ class GuidedSampler:
         self.continuous = not (self.unsupported or self.hooks.decodes)
         bytes_of = partial(row_bytes, self.lm, new_tokens=0, padded_prefill=not self.continuous)
         self.limit, self._budget = RowLimit(batch_size, bytes_of, self.lm.device), 0
+        self._backbone = backbone
         self._batch = sampler.batch(self.hooks, backbone, Sampling(max_tokens, ()), None, GuidedBatch)
 
     def request(self, prompt: list[int], guide: Guide, index: int = 0) -> GuidedRequest:
@@ -65,7 +66,7 @@ class GuidedSampler:
                 transformers_generate(self.sampler.model, prompts, Sampling(most, ()), **options)
                 yield
             else:
-                yield from decode_guided(self.lm, self.hooks.decoder(prompts, most), guides)
+                yield from decode_guided(self.lm, self.hooks.decoder(prompts, most, self._backbone), guides)
         self._budget = 0
 
     def _capacity(self, longest_prompt: int) -> int:

@@ -166,17 +166,16 @@ class Sampler:
             if reason:
                 done = transformers_generate(self.model, batch, sampling)
             else:
-                done = _decode(self.lm, hooks.decoder(batch, sampling.max_new_tokens), sampling)
+                done = _decode(self.lm, hooks.decoder(batch, sampling.max_new_tokens, backbone), sampling)
             for index, completion in zip(indices, done, strict=True):
                 finish(index, completion)
 
         with (
-            self.prepared(min(batch_size, len(rows)), steps, hooks.takes_backbone) as backbone,
+            self.prepared(min(batch_size, len(rows)), steps, hooks.decodes) as backbone,
             tqdm(total=len(rows), desc=progress, disable=progress is None, unit="row") as bar,
         ):
             limit = RowLimit(min(batch_size, len(rows)), bytes_of, self.lm.device)
             if padded:
-                hooks.backbone = backbone
                 in_static_batches(complete, rows, limit)
             while left := {index: row for index, row in enumerate(rows) if index not in completions}:
                 most = min(len(left), limit(min(map(len, left.values()))))

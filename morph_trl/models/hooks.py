@@ -3,7 +3,7 @@
 A feature subclasses `ModelFeature` in its `model.py`. The functions at the end ask whichever features apply.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from os import PathLike
@@ -41,11 +41,9 @@ class ForwardHooks:
     Attributes:
         collects_loss: Whether the trainer wants an auxiliary loss from this batch. Every token of a row then runs.
         decodes: Whether `decoder` replaces the sampler's own KV cache.
-        takes_backbone: Whether that decoder can run a CPU's direct layers, which the sampler then puts in `backbone`.
     """
 
-    collects_loss = decodes = takes_backbone = False
-    backbone: object = None
+    collects_loss = decodes = False
 
     @property
     def is_plain(self) -> bool:
@@ -70,8 +68,8 @@ class ForwardHooks:
         """The backbone's inputs [rows] for one decoding step, from the sampled tokens and the previous inputs."""
         return tokens
 
-    def decoder(self, prompts: list[list[int]], max_new_tokens: int) -> Decoder:
-        """Prefill `prompts`. Called only if `decodes`."""
+    def decoder(self, prompts: list[list[int]], max_new_tokens: int, backbone: Callable[..., Tensor]) -> Decoder:
+        """Prefill `prompts`. Called only if `decodes`. If `backbone` is a `DirectBackbone`, only it is packed."""
         raise NotImplementedError
 
     def sequence_log_probs(self, rows: LabelledRows, batch_size: int) -> list[float] | None:

@@ -95,7 +95,7 @@ def saved_features(path: Source, revision: str | None = None) -> set[str]:
         components=adapter.get("components") or (),
         has_file=lambda name: find_file(path, name, revision) or (base and find_file(base, name, pinned)),
     )
-    # A method's feature counts even if its file is missing, so that it can report that.
+    # A feature that the record shows counts even if its file is missing, so that it can report that.
     settings = record.get("settings", {})
     names += [name for name, entry in FEATURES.items() if any(map(settings.get, entry.settings))]
     method = METHODS.get(record.get("method", ""))

@@ -1,6 +1,6 @@
 """Scoring and sampling with the latent loop between each prompt and its answer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from types import MethodType
@@ -103,7 +103,7 @@ def answer_fused_calls(model: Model, head: Head, fast: bool, traced: bool = Fals
 class LatentHooks(ForwardHooks):
     """Scoring and sampling outside training, with the loop before each answer."""
 
-    decodes = takes_backbone = True
+    decodes = True
 
     def __init__(self, lm: PreTrainedModel, loop: LatentLoop) -> None:
         self.lm, self.loop = lm, loop
@@ -124,12 +124,12 @@ class LatentHooks(ForwardHooks):
                     sums[index] += value
         return sums
 
-    def decoder(self, prompts: list[list[int]], max_new_tokens: int) -> Decoder:
+    def decoder(self, prompts: list[list[int]], max_new_tokens: int, backbone: Callable[..., Tensor]) -> Decoder:
         """Equal prompts run the loop once."""
         lm, distinct = self.lm, {prompt: place for place, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
         check_positions(lm.config, max(map(len, prompts)) + self.loop.num_latents + max_new_tokens - 1)
         start = Context.empty(lm, len(distinct))
-        start.direct = self.backbone if isinstance(self.backbone, DirectBackbone) else None
+        start.direct = backbone if isinstance(backbone, DirectBackbone) else None
         context, _ = think(start, self.loop, *padded(list(distinct), lm.device))
         if len(distinct) < len(prompts):
             context = context.select(torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=lm.device))

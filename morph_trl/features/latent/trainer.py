@@ -202,9 +202,8 @@ class LatentTrainer(MorphSFTTrainer):
             if args.self_distillation_weight and count:
                 tails = torch.tensor([self.rows.tail(row, count) for row in rows], device=lm.device)
                 student = states_before_value(output.passes[-2], output.passes[-1], tails)
-                terms["self_distillation"] = distance(student, states_before_value(prompt, written, tails)) * (
-                    tails > 0
-                )
+                teacher = states_before_value(prompt, written, tails)
+                terms["self_distillation"] = distance(student, teacher) * (tails > 0)
         metrics |= {f"{name}_loss": values for name, values in terms.items()}
         self._log_means(metrics | {"num_latents": torch.tensor([count], device=latents.device)})
         # A mean over the rows of the whole step. DDP averages the processes' gradients.

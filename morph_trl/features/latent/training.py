@@ -27,7 +27,7 @@ class LatentTraining(Feature):
         run, model = self.run, self.run.init_kwargs.get("model")
         if run.method.feature == "latent" or model is None:  # a recipe has checked its starting model
             return
-        if self._loop_of(model) and not run.method.paired:
+        if not run.method.paired and self._loop_of(model):
             raise not_plain("The starting model")
 
     def _loop_of(self, model: "str | Model") -> LatentLoop | None:

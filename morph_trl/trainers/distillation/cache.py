@@ -27,7 +27,7 @@ from morph_trl.fastpath.scoring import INFERENCE_BUDGET
 from morph_trl.feature import Rows
 from morph_trl.models.common import inference
 from morph_trl.models.hardware import oom_advice
-from morph_trl.trainers.distillation.divergence import scored_logits, with_rest
+from morph_trl.trainers.distillation.divergence import scored_logits, tempered_log_probs, with_rest
 from morph_trl.trainers.distillation.teacher import Teacher, check_length, teacher_fast_path
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
@@ -90,7 +90,7 @@ class TopLogits:
         for start in range(0, len(part["input_ids"]), size):
             batch = padded(part["input_ids"][start : start + size], part["labels"][start : start + size], model.device)
             for logits in scored_logits(model, fast_path, *batch):
-                whole = (logits() / self._args.temperature).log_softmax(1)
+                whole = tempered_log_probs(logits(), self._args.temperature)
                 top = whole[:, : self._vocabulary].topk(self._top).indices
                 ids.append(top.int().cpu())
                 log_probs.append(with_rest(whole, top).cpu())

@@ -48,7 +48,7 @@ class MorphDistillationConfig(MorphArguments, DistillationConfig):
     def __post_init__(self) -> None:
         is_cached, defaults = self.teacher_top_logits is not None, {f.name: f.default for f in fields(self)}
         if self.teacher_top_logits is not None and not 1 <= self.teacher_top_logits <= _MAX_TOP_LOGITS:
-            raise MorphError(f"`teacher_top_logits` must be from 1 to {_MAX_TOP_LOGITS}. 32 suits most jobs.")
+            raise MorphError(f"`teacher_top_logits` must be from 1 to {_MAX_TOP_LOGITS}. Try 32.")
         if self.label_smoothing_factor:
             raise MorphError("`label_smoothing_factor` has no effect on distillation, which has no labels.")
         if not self.temperature > 0:

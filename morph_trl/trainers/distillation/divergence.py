@@ -49,12 +49,12 @@ def summed_divergence(
     """The divergence and the student's entropy, over all chunks. The backward pass recomputes all but the last."""
 
     def of_chunk(logits: Logits, target: Target) -> Tensor:
-        log_probs = _log_softmax(logits(), temperature)
+        log_probs = tempered_log_probs(logits(), temperature)
         entropy = -log_probs.detach().exp().mul_(log_probs.detach()).sum()
         if isinstance(target, tuple):
             return torch.stack([divergence(with_rest(log_probs, target[0]), target[1], beta), entropy])
         with torch.no_grad():
-            theirs = _log_softmax(target(), temperature)
+            theirs = tempered_log_probs(target(), temperature)
         return torch.stack([divergence(log_probs, theirs, beta), entropy])
 
     *earlier, last = zip(student, teacher, strict=True)
@@ -63,7 +63,7 @@ def summed_divergence(
     return loss, entropy.detach()
 
 
-def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
+def tempered_log_probs(logits: Tensor, temperature: float) -> Tensor:
     return (logits if temperature == 1 else logits / temperature).log_softmax(1)
 
 
