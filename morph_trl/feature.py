@@ -206,6 +206,7 @@ class Feature:
 
     module: ClassVar[str] = "training"
     runs_forward = False  # whether it replaces the model's forward pass, so that no fast path is installed
+    keeps_direct_layers = False  # whether the backbone still runs on them, and so gains from bf16 on a CPU
 
     def __init__(self, run: RunSetup) -> None:
         self.run = run

@@ -84,7 +84,15 @@ class DirectBackbone:
     def __call__(self, input_ids: Tensor, positions: Tensor, layout: Layout, wanted: Tensor | None = None) -> Tensor:
         return self.from_embeddings(self.backbone.embed_tokens(input_ids), positions, layout, wanted)
 
-    def from_embeddings(self, x: Tensor, positions: Tensor, layout: Layout, wanted: Tensor | None = None) -> Tensor:
+    def from_embeddings(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        layout: Layout,
+        wanted: Tensor | None = None,
+        outputs: list[Tensor] | None = None,
+    ) -> Tensor:
+        """Each layer's output is appended to `outputs`, if that is given."""
         x = x.flatten(0, 1)
         x = x.float() if self.in_fp32 else x
         if (multiplier := getattr(self.backbone, "embedding_multiplier", 1)) != 1:
@@ -94,6 +102,8 @@ class DirectBackbone:
         for layer in self.layers:
             run = partial(layer.run, cos, sin, layout, wanted if layer is self.layers[-1] else None)
             x = layer.checkpoint(run, x) if layer.checkpoint else run(x)
+            if outputs is not None:
+                outputs.append(x)
         return self.norm(x)
 
 

@@ -1,9 +1,11 @@
 """Several frozen linear layers and their LoRA as one differentiable product, for direct layers on a CPU.
 
-The joined weight is built for each use and never stored. That takes a hundredth of the product's time.
+The joined weight is built for each use and never stored. That takes a hundredth of the product's time, unless a pass
+has only a token a row, as in the latent loop. A backbone for `many_passes` therefore keeps it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from itertools import accumulate
 
 import numpy as np
@@ -19,7 +21,7 @@ from morph_trl.fastpath.packing import Group, Product
 from morph_trl.models.common import AutogradContext
 
 
-def trainable_backbone(lm: PreTrainedModel) -> DirectBackbone | None:
+def trainable_backbone(lm: PreTrainedModel, many_passes: bool = False) -> DirectBackbone | None:
     """`lm`'s backbone as it is now, or None unless it can run directly and nothing in its layers but LoRA trains."""
     if lm.device.type != "cpu" or not direct_groups(lm):
         return None
@@ -28,14 +30,16 @@ def trainable_backbone(lm: PreTrainedModel) -> DirectBackbone | None:
     parameters = [*lm.base_model.layers.named_parameters(), *lm.base_model.norm.named_parameters()]
     if torch.is_grad_enabled() and any(weight.requires_grad and "lora_" not in name for name, weight in parameters):
         return None
-    return DirectBackbone(lm, _project)
+    return DirectBackbone(lm, partial(_project, many_passes))
 
 
-def _project(group: Group, before: Before) -> Product:
+def _project(keeps_weight: bool, group: Group, before: Before) -> Product:
     layers = [parts for module in group if (parts := linear_parts(module))]
     dtype = compute_dtype(layers[0].weight)
     matrices = [matrix for layer in layers if layer.lora for matrix in (layer.lora.a, layer.lora.b)]
-    return lambda x: _Projection.apply(x.to(dtype) if before in (None, "gate") else x, before, dtype, layers, *matrices)
+    join = partial(_joined, [layer.weight for layer in layers], dtype)
+    constants = before, dtype, layers, cache(join) if keeps_weight else join
+    return lambda x: _Projection.apply(x.to(dtype) if before in (None, "gate") else x, *constants, *matrices)
 
 
 class _Projection(torch.autograd.Function):
@@ -46,7 +50,13 @@ class _Projection(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: AutogradContext, x: Tensor, before: Before, dtype: torch.dtype, layers: list[LinearParts], *_: Tensor
+        ctx: AutogradContext,
+        x: Tensor,
+        before: Before,
+        dtype: torch.dtype,
+        layers: list[LinearParts],
+        weight: Callable[[], Tensor],
+        *_: Tensor,
     ) -> Tensor:
         with torch.autocast("cpu", enabled=False):
             u, inverse = x, None
@@ -55,13 +65,13 @@ class _Projection(torch.autograd.Function):
             elif before is not None:
                 inverse = inverse_rms(x, before.variance_epsilon)
                 u = (x * inverse).mul_(before.weight).to(dtype)
-            out, adapters = linear(u, _joined([layer.weight for layer in layers], dtype)), _Adapters(layers, dtype)
+            out, adapters = linear(u, weight()), _Adapters(layers, dtype)
             low = adapters.forward(u, out) if adapters.loras else None
             for layer, part in zip(layers, out.split([len(layer.weight) for layer in layers], 1), strict=True):
                 if layer.bias is not None:
                     part += layer.bias
         ctx.save_for_backward(x, low, inverse)
-        ctx.before, ctx.layers, ctx.seeds = before, layers, adapters.seeds
+        ctx.before, ctx.layers, ctx.weight, ctx.seeds = before, layers, weight, adapters.seeds
         return out
 
     @staticmethod
@@ -76,7 +86,7 @@ class _Projection(torch.autograd.Function):
             elif inverse is not None and low is not None:
                 u = (x * inverse).mul_(ctx.before.weight).to(dtype)
             if ctx.needs_input_grad[0]:
-                d_x = linear(upstream, _joined([layer.weight for layer in ctx.layers], dtype).T)
+                d_x = linear(upstream, ctx.weight().T)
             if low is not None:
                 gradients = _Adapters(ctx.layers, dtype, ctx.seeds).backward(upstream, u, low, d_x)
             if ctx.before == "gate" and d_x is not None:
@@ -86,7 +96,7 @@ class _Projection(torch.autograd.Function):
                 torch.ops.aten.silu_backward(d_u.mul_(up), gate, grad_input=d_gate)
             elif inverse is not None and d_x is not None:
                 d_x = rms_norm_gradient(d_x, x, ctx.before.weight, inverse)
-        return d_x, None, None, None, *gradients
+        return d_x, None, None, None, None, *gradients
 
 
 class _Adapters:

@@ -12,7 +12,7 @@ from morph_trl.rewards.completions import Completion, text_of, zip_answers
 from morph_trl.rewards.numerals import read_number
 from morph_trl.tasks.arithmetic_grader import extract_results, find_expression
 from morph_trl.tasks.arithmetic_problems import OPERATORS, generate_problems, near_miss
-from morph_trl.tasks.base import check_count, turn
+from morph_trl.tasks.base import check_count, check_flag, turn
 from morph_trl.tasks.questions import QuestionTask
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
@@ -26,6 +26,7 @@ class Arithmetic(QuestionTask):
     """Problems of `steps` operations from `operators` on operands of `digits` digits. It has preference pairs.
 
     With `max_value`, no step's result is larger, so that more steps make a problem deeper and no step harder.
+    With `in_words`, the same problems are told as word problems.
     """
 
     name = "arithmetic"
@@ -35,11 +36,13 @@ class Arithmetic(QuestionTask):
     digits: int = 2
     steps: int = 1
     max_value: int | None = None
+    in_words: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("digits", self.digits, high=12)
         check_count("steps", self.steps, high=8)
+        check_flag("in_words", self.in_words)
         if self.max_value is not None:
             check_count("max_value", self.max_value, low=10**self.digits)
         listed = self.operators if isinstance(self.operators, str | list | tuple) else "?"
@@ -47,9 +50,11 @@ class Arithmetic(QuestionTask):
         if not symbols or not symbols <= OPERATORS.keys():
             raise MorphError(f"The task option `operators` takes one or more of + - * /, not {self.operators!r}.")
         self.operators = "".join(symbol for symbol in OPERATORS if symbol in symbols)
-        if self.data and (self.operators, self.digits, self.steps, self.max_value) != ("+-", 2, 1, None):
+        shape = (self.operators, self.digits, self.steps, self.max_value, self.in_words)
+        if self.data and shape != ("+-", 2, 1, None, False):
             raise MorphError(
-                "`operators`, `digits`, `steps` and `max_value` shape generated problems. Remove them, or `data`."
+                "`in_words`, `operators`, `digits`, `steps` and `max_value` shape generated problems. "
+                "Remove them, or `data`."
             )
         # Allow a token per digit, and with one step, room for "The sum of 12 and 30 is 42."
         longest = self.digits * (self.steps + 1 if symbols & {"*", "/"} else 1) + 1
@@ -72,7 +77,7 @@ class Arithmetic(QuestionTask):
         for problem in problems:
             values = problem.values()
             yield {
-                "prompt": problem.question,
+                "prompt": problem.word_problem(Random(problem.question)) if self.in_words else problem.question,
                 "completion": problem.solution(values),
                 "rejected": problem.wrong_solution(Random(f"{self.seed} {problem.question}")),
                 "answer": str(values[-1]),

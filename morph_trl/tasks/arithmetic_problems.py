@@ -10,6 +10,14 @@ from morph_trl.utils.digests import digest
 
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
 _INVERSE = {"+": "-", "-": "+", "*": "/", "/": "*"}
+_NAMES = ("Ann", "Ben", "Dan", "Eva", "Joe", "Kim", "Lee", "Max", "Sam", "Tom")
+_THINGS = ("apples", "beads", "books", "cards", "coins", "eggs", "pens", "shells", "stamps", "toys")
+_EVENTS = {
+    "+": ("finds {}", "gets {}", "buys {}", "wins {}"),
+    "-": ("loses {}", "sells {}", "drops {}", "gives away {}"),
+    "*": ("trades each for {}", "swaps each for {}"),
+    "/": ("keeps one in {}", "keeps one of every {}"),
+}
 _TEST_SHARE = 5  # one problem in five
 _PATIENCE = 5000  # consecutive draws without a new problem before generation stops
 
@@ -33,6 +41,13 @@ class ArithmeticProblem:
             text = f"({text})" if symbol in "*/" and previous in "+-" else text
             text, previous = f"{text} {symbol} {operand}", symbol
         return f"What is {text}?"
+
+    def word_problem(self, rng: Random) -> str:
+        """Such as "Ann has 7 coins, finds 3, trades each for 2 and loses 4. How many now?"."""
+        events = [rng.choice(_EVENTS[x]).format(n) for x, n in zip(self.operators, self.operands[1:], strict=True)]
+        things = rng.choice(_THINGS).removesuffix("s" if self.operands[0] == 1 else "")
+        start = f"{rng.choice(_NAMES)} has {self.operands[0]} {things}"
+        return f"{', '.join([start, *events[:-1]])} and {events[-1]}. How many now?"
 
     def values(self, mistakes: dict[int, int] | None = None) -> list[int]:
         """The first operand, then each step's result. `mistakes` maps a step to a wrong result that propagates."""

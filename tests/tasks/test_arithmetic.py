@@ -1,4 +1,5 @@
 import re
+from operator import add, floordiv, mul, sub
 
 import pytest
 import sympy
@@ -122,3 +123,16 @@ def test_no_step_passes_max_value(operators, digits, most):
     results = [int(value) for text in texts for value in re.findall(r"= (-?\d+)", text)]
     assert len(results) == 1000 and min(results) >= 0 and max(results) == most
     assert all(f" {symbol} " in "".join(texts) for symbol in operators)
+
+
+def test_a_word_problem_tells_the_same_sum_and_has_its_answer():
+    options = {"operators": "+-*/", "digits": 1, "steps": 3, "max_value": 20, "train_size": 200}
+    sums, told = (get_task("arithmetic", in_words=words, **options) for words in (False, True))
+    meanings = {"finds|gets|buys|wins": add, "loses|sells|drops|gives": sub, "trades|swaps": mul, "keeps": floordiv}
+    assert list(sums.rows("train")["completion"]) == list(told.rows("train")["completion"])
+    for row in told.rows("train"):
+        value, events = int(row["question"].split()[2]), re.findall(r"(?:,| and) (\w+)\D*(\d)", row["question"])
+        for verb, number in events:
+            value = next(x for verbs, x in meanings.items() if verb in verbs.split("|"))(value, int(number))
+        assert len(events) == 3 and str(value) == row["answer"]
+        assert told.reward([row["completion"]], answer=[row["answer"]], question=[row["question"]]) == [1]

@@ -4,7 +4,7 @@ Transformers' caches change in place, and a checkpointed layer runs again after 
 each pass reads the cache of the pass before it and writes only its own, so recomputing it gives the same result.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
 from morph_trl.fastpath.direct import DirectBackbone
+from morph_trl.fastpath.matmul import compute_dtype
+from morph_trl.features.latent.compact import Compact
 from morph_trl.models.layouts import run_backbone
 
 Routing = list[tuple[Tensor, tuple[Tensor, ...]]]  # for each pass, its attention mask and each layer's router logits
@@ -28,34 +30,48 @@ class Context:
     routing: Routing | None = None  # if not None, each pass appends to it
     trace: "list[Context] | None" = None  # if not None, each pass keeps its `states`, and appends its result
     states: tuple[Tensor, ...] = ()  # each layer's output, like `hidden`
-    direct: DirectBackbone | None = None  # the sampler's packed layers, in place of the model's modules
+    direct: DirectBackbone | None = None  # layers that run in place of the model's modules
+    compacts: bool = False  # whether `read_tokens` leaves out padding, and computes a shared prefix once
 
     @classmethod
     def empty(cls, lm: PreTrainedModel, rows: int, routing: Routing | None = None, traced: bool = False) -> "Context":
         real = torch.zeros(rows, 0, dtype=torch.bool, device=lm.device)
         return cls(lm, real, routing=routing, trace=[] if traced else None)
 
-    def read(self, embeddings: Tensor, real: Tensor | None = None) -> "Context":
+    def read(self, embeddings: Tensor, real: Tensor | None = None, compact: Compact | None = None) -> "Context":
         """Run the backbone on `embeddings` [rows, columns, hidden]. Rows may be padded on either side."""
         real = self.real.new_ones(embeddings.shape[:2]) if real is None else real
-        layout = ContextLayout(self.layers, torch.cat([self.real, real], dim=1), real.shape[1])
+        layout = ContextLayout(self.layers, torch.cat([self.real, real], dim=1), real.shape[1], compact)
         positions = (layout.real.cumsum(1) - 1).clamp(min=0)[:, -real.shape[1] :]
-        if self.direct:
-            hidden = self.direct.from_embeddings(embeddings, positions, layout)  # type: ignore[arg-type]
-            return Context(self.lm, layout.real, layout.layers, hidden.view(embeddings.shape), direct=self.direct)
-        options = {} if self.routing is None else {"output_router_logits": True}
-        options |= {} if self.trace is None else {"output_hidden_states": True}
-        output = run_backbone(self.lm, positions, layout, inputs_embeds=embeddings, **options)
-        if self.routing is not None:
-            self.routing.append((real, output.router_logits))
-        context = Context(self.lm, layout.real, layout.layers, output.last_hidden_state, self.routing, self.trace)
+        if compact:
+            embeddings, positions = compact.gather(embeddings), compact.gather(positions)
+        states = self._run(embeddings, positions, layout, real)
+        states = [compact.spread(x) for x in states] if compact else states
+        context = replace(self, real=layout.real, layers=layout.layers, hidden=states[-1])
         if self.trace is not None:
-            context.states = output.hidden_states[1:]
+            context.states = tuple(states)
             self.trace.append(context)
         return context
 
+    def _run(self, embeddings: Tensor, positions: Tensor, layout: "ContextLayout", real: Tensor) -> list[Tensor]:
+        """The last hidden state, after the other layers' outputs if they are traced. Each is like `embeddings`."""
+        traced = self.trace is not None
+        if self.direct:
+            states: list[Tensor] = []
+            last = self.direct.from_embeddings(embeddings, positions, layout, outputs=states if traced else None)  # type: ignore[arg-type]
+            return [x.view(embeddings.shape) for x in (*states[:-1], last)]
+        options = {} if self.routing is None else {"output_router_logits": True}
+        options |= {"output_hidden_states": True} if traced else {}
+        output = run_backbone(self.lm, positions, layout, inputs_embeds=embeddings, **options)
+        if self.routing is not None:
+            self.routing.append((real, output.router_logits))
+        return list(output.hidden_states[1:]) if traced else [output.last_hidden_state]
+
     def read_tokens(self, ids: Tensor, real: Tensor | None = None) -> "Context":
-        return self.read(self.lm.get_input_embeddings()(ids), real)
+        embeddings = self.lm.get_input_embeddings()(ids)
+        if real is None or not self.compacts:
+            return self.read(embeddings, real)
+        return self.read(embeddings, real, Compact.of(ids, real, not self.layers, compute_dtype(embeddings)))
 
     def select(self, rows: Tensor) -> "Context":
         layers = {layer: (key[rows], value[rows]) for layer, (key, value) in self.layers.items()}
@@ -65,8 +81,10 @@ class Context:
 class ContextLayout:
     """The attention of one pass, whose queries are the last columns of the context."""
 
-    def __init__(self, before: dict[int, tuple[Tensor, Tensor]], real: Tensor, queries: int) -> None:
-        self.before, self.real, self.queries = before, real, queries
+    def __init__(
+        self, before: dict[int, tuple[Tensor, Tensor]], real: Tensor, queries: int, compact: Compact | None = None
+    ) -> None:
+        self.before, self.real, self.queries, self.compact = before, real, queries, compact
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
         self._masks: dict[tuple[int | None, int], Tensor] = {}
 
@@ -74,7 +92,18 @@ class ContextLayout:
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float, window: int | None
     ) -> Tensor:
         # Rotary embeddings may have promoted the queries and keys to fp32 under autocast.
-        query, key = query.to(value.dtype), key.to(value.dtype)
+        # The CPU kernel's backward pass is slower in 16 bits.
+        dtype = torch.float32 if value.is_cpu else value.dtype
+        parts = [x.to(dtype) for x in (query, key, value)]
+        if self.compact:
+            parts = [self.compact.spread(x.transpose(1, 2)).transpose(1, 2) for x in parts]
+        with torch.autocast("cpu", enabled=False):
+            output = self._attend(layer, parts[0], parts[1], parts[2], scale, dropout, window).to(value.dtype)
+        return self.compact.gather(output) if self.compact else output
+
+    def _attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float, window: int | None
+    ) -> Tensor:
         if layer in self.before:
             key, value = (torch.cat(pair, dim=2) for pair in zip(self.before[layer], (key, value), strict=True))
         self.layers.setdefault(layer, (key, value))  # a recomputation must not replace what later passes hold

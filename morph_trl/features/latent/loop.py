@@ -118,16 +118,15 @@ def think(start: Context, loop: LatentLoop | None, ids: Tensor, real: Tensor) ->
 
     `ids` and `real` [rows, columns] are prompts, padded on the left. `start` is empty.
     """
-    embeddings = start.lm.get_input_embeddings()(ids)
-    context = prompt = start.read(embeddings, real)
-    latents = embeddings[:, :0]
+    context = prompt = start.read_tokens(ids, real)
+    latents = start.lm.get_input_embeddings()(ids[:, :0])
     if loop is None or not loop.num_latents:
         return context, latents
     if loop.pauses:  # more of them than were trained repeat the last
         inputs = loop.pauses.weight[torch.arange(loop.num_latents).clamp(max=loop.pauses.num_embeddings - 1)]
-        latents = loop(inputs).to(embeddings.dtype).expand(len(ids), -1, -1)
+        latents = loop(inputs).to(latents.dtype).expand(len(ids), -1, -1)
     for step in range(latents.shape[1] + 1, loop.num_latents + 1):
-        latents = torch.cat([latents, loop(context.hidden[:, -1:]).to(embeddings.dtype)], dim=1)
+        latents = torch.cat([latents, loop(context.hidden[:, -1:]).to(latents.dtype)], dim=1)
         if step < loop.num_latents:
             context = context.read(latents[:, -1:])
     if loop.replacement:

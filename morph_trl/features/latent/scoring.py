@@ -17,6 +17,7 @@ from morph_trl.data.masks import IGNORE
 from morph_trl.fastpath.direct import DirectBackbone
 from morph_trl.fastpath.head import Head
 from morph_trl.fastpath.kernels import use_lean_layers
+from morph_trl.fastpath.projection import trainable_backbone
 from morph_trl.fastpath.scoring import load_balancing_loss
 from morph_trl.features.latent.context import Context
 from morph_trl.features.latent.loop import LatentLoop, teacher_forced, think
@@ -47,14 +48,16 @@ def score_answers(
     traced: bool = False,
 ) -> LatentOutput:
     """What TRL's fused head returns for a padded batch, and the latents."""
+    loop, start = latent_loop(lm), Context.empty(lm, len(input_ids), [] if balance_loss else None, traced)
     if fast:
         use_lean_layers(lm)
-    loop, start = latent_loop(lm), Context.empty(lm, len(input_ids), [] if balance_loss else None, traced)
+    if fast and not balance_loss:  # which counts every token of every row
+        start.direct, start.compacts = trainable_backbone(lm, many_passes=True), True
     if loop and position_limit(lm.config):
         check_positions(lm.config, int(real.sum(1).max()) + loop.num_latents)
     hidden, places, latents = teacher_forced(start, loop, input_ids, real, labels)
     label_mask = labels[:, 1:] != IGNORE
-    hidden = hidden[torch.nn.functional.pad(label_mask, (0, 1))[places]]  # [scored tokens, hidden]
+    hidden = hidden[torch.nn.functional.pad(label_mask, (0, 1))[places]].to(lm.dtype)  # [scored tokens, hidden]
     targets = labels[:, 1:][label_mask]
     scores = head.score(lm, hidden, targets) if fast else _plain_scores(head, head_logits(lm, hidden), targets)
     scores = {name: x.new_zeros(label_mask.shape).masked_scatter(label_mask, x) for name, x in scores.items()}
@@ -129,7 +132,7 @@ class LatentHooks(ForwardHooks):
         lm, distinct = self.lm, {prompt: place for place, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
         check_positions(lm.config, max(map(len, prompts)) + self.loop.num_latents + max_new_tokens - 1)
         start = Context.empty(lm, len(distinct))
-        start.direct = backbone if isinstance(backbone, DirectBackbone) else None
+        start.direct, start.compacts = backbone if isinstance(backbone, DirectBackbone) else None, True
         context, _ = think(start, self.loop, *padded(list(distinct), lm.device))
         if len(distinct) < len(prompts):
             context = context.select(torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=lm.device))

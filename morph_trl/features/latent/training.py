@@ -21,6 +21,7 @@ from morph_trl.utils.types import Kwargs, Model
 
 
 class LatentTraining(Feature):
+    keeps_direct_layers = True
     loop: LatentLoop | None = None  # of the model that DPO starts from
 
     def check(self) -> None:

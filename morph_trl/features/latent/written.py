@@ -24,7 +24,7 @@ def read_written(prompt: Context, answers: list[list[int]]) -> tuple[Context, Te
     context = replace(prompt, routing=None, trace=[]).read_tokens(ids.clamp(min=0), real)
     context.trace = None  # which would refer to it
     hidden = torch.cat([prompt.hidden[:, -1:], context.hidden[:, :-1]], 1)
-    log_probs = Head().score(lm, hidden[real], ids[real])["log_probs"]
+    log_probs = Head().score(lm, hidden[real].to(lm.dtype), ids[real])["log_probs"]
     return context, -log_probs.new_zeros(real.shape).masked_scatter(real, log_probs).sum(1) / real.sum(1)
 
 
