@@ -1,15 +1,16 @@
-"""A direct answer, pause tokens, latents and written steps on multi-step arithmetic, at equal steps and rows.
+"""A direct answer, pause tokens, latents and written steps on multi-step problems, at equal steps and rows.
 
-    python -m benchmarks.latent [--task three-step] [--methods latent no-terms ...] [--work FOLDER] [--output FILE]
+    python -m benchmarks.latent [--task three-step|words|gsm8k] [--methods latent no-terms ...] [--work FOLDER] [--output FILE]
 
 Each method trains with the first seed at every learning rate, and with the other seeds at the rate that did best on the
-validation problems. Only those models see the test problems. Finished runs in `--work` are not repeated.
+validation problems. Only those models see the test problems. Finished runs in `--work` are not repeated,
+and an interrupted one resumes from its checkpoint.
 """
 
 import argparse
 import json
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -29,15 +30,39 @@ from morph_trl.pipeline.stage import train
 from morph_trl.stage.parsing import parse_stage, read_stage_recipe
 from morph_trl.utils.logging import with_interval
 
-RECIPE = "arithmetic/latent_scratch"
-TASKS: dict[str, dict[str, Any]] = {
-    "six-step": {},
-    "three-step": {
-        "task_options": {"digits": 1, "steps": 3, "operators": "+-*", "train_size": 20000, "test_size": 1000},
-        **{"num_latents": 4, "max_steps": 800, "eval_fraction": 0.025},
-    },
+
+@dataclass(frozen=True)
+class Setup:
+    """A task's recipe, and its defaults for the flags."""
+
+    recipe: str
+    methods: tuple[str, ...]
+    rates: tuple[float, ...]
+    seeds: tuple[int, ...]
+    timed: dict[int, int]  # how many prompts are timed at each batch size
+    overrides: dict[str, Any] = field(default_factory=dict)
+
+
+_SCRATCH = Setup(
+    "arithmetic/latent_scratch",
+    ("direct", "pause", "latent", "written"),
+    (2.5e-3, 5e-3, 1e-2),
+    (0, 1, 2),
+    {1: 32, 64: 512},
+)
+_THREE_STEP = {
+    "task_options": {"digits": 1, "steps": 3, "operators": "+-*", "train_size": 20000, "test_size": 1000},
+    **{"num_latents": 4, "max_steps": 800, "eval_fraction": 0.025},
 }
-_NO_TERMS = {"step_weight": 0.0}
+TASKS = {
+    "six-step": _SCRATCH,
+    "three-step": replace(
+        _SCRATCH, methods=("direct", "curriculum", "latent", "written"), rates=(5e-3, 1e-2), overrides=_THREE_STEP
+    ),
+    "words": Setup("arithmetic/latent_words", ("direct", "latent"), (1e-3,), (0,), {1: 8, 64: 64}),
+    "gsm8k": Setup("gsm8k/latent", ("direct", "latent"), (1e-3,), (0,), {1: 8, 64: 64}),
+}
+_NO_TERMS = {"step_weight": 0.0, "result_weight": 0.0}
 _SELF_DISTILLATION = {"written_weight": 1.0, "self_distillation_weight": 10.0}
 _INFONCE = {"infonce_weight": 0.3, "latent_target": "steps", "target_encoder": "written"}
 METHODS: dict[str, dict[str, Any]] = {
@@ -47,12 +72,12 @@ METHODS: dict[str, dict[str, Any]] = {
     "written": _NO_TERMS | {"num_latents": 0, "answer_only": False},
     # Ablations
     "no-terms": _NO_TERMS,
+    "result": _NO_TERMS | {"result_weight": 1.0},
     "self-distillation": _NO_TERMS | _SELF_DISTILLATION,
     "infonce": _NO_TERMS | _INFONCE,
-    "all-terms": _SELF_DISTILLATION | _INFONCE,
+    "all-terms": {"step_weight": 1.0, "result_weight": 1.0} | _SELF_DISTILLATION | _INFONCE,
     "curriculum": _NO_TERMS | {"answer_only": False, "curriculum_steps": 0.4, "infonce_weight": 0.3},
 }
-TIMED_PROMPTS = {1: 32, 64: 512}  # by batch size
 TIMINGS = 3
 
 
@@ -62,6 +87,7 @@ class Experiment:
     work: Path
     rates: list[float]
     seeds: list[int]
+    timed: dict[int, int]
 
     def trained(self, method: str, rate: float, seed: int) -> dict[str, Any]:
         folder = self.work / f"{method}-{rate:g}-{seed}"
@@ -102,7 +128,9 @@ class Experiment:
         for _ in range(TIMINGS):
             for method, result in results.items():
                 for run, pair in zip(result["runs"], models[method], strict=True):
-                    run |= {key: min(x, run.get(key, x)) for key, x in milliseconds(*pair, task, rows).items()}
+                    run |= {
+                        key: min(x, run.get(key, x)) for key, x in milliseconds(*pair, task, rows, self.timed).items()
+                    }
         differences = {}
         for other in (method for method in methods if method != "latent" and "latent" in methods):
             pairs = zip(results["latent"]["runs"], results[other]["runs"], strict=True)
@@ -114,11 +142,11 @@ class Experiment:
         return {"recipe": self.recipe, "threads": threads, "methods": results, "latent_minus": differences}
 
 
-def milliseconds(model: Any, tokenizer: Any, task: Any, rows: list[Any]) -> dict[str, float]:
+def milliseconds(model: Any, tokenizer: Any, task: Any, rows: list[Any], timed: dict[int, int]) -> dict[str, float]:
     """For one answer, from the prompt's ids to the answer's, at each batch size."""
-    prompts = [encode_prompt(tokenizer, row["prompt"]) for row in rows[: max(TIMED_PROMPTS.values())]]
+    prompts = [encode_prompt(tokenizer, row["prompt"]) for row in rows[: max(timed.values())]]
     sampling, found = Sampling(task.max_new_tokens, stop_token_ids(tokenizer)), {}
-    for batch_size, count in TIMED_PROMPTS.items():
+    for batch_size, count in timed.items():
         start = time.perf_counter()
         answers = Sampler(model).generate(prompts[:count], sampling, batch_size)
         found[f"ms_at_batch_{batch_size}"] = 1000 * (time.perf_counter() - start) / len(answers)
@@ -134,7 +162,7 @@ def over_seeds(values: list[float]) -> dict[str, Any]:
 
 def markdown(results: dict[str, Any]) -> str:
     scores = ["accuracy", "over_seeds", "step_accuracy"]
-    costs = ["seconds", "tokens_an_answer", *(f"ms_at_batch_{size}" for size in TIMED_PROMPTS)]
+    costs = ["seconds", "tokens_an_answer", "ms_at_batch_1", "ms_at_batch_64"]
     methods = [["method", *scores, "by seed", "learning rate", *costs]]
     for method, result in results["methods"].items():
         runs = result["runs"]
@@ -156,16 +184,22 @@ def markdown(results: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--task", choices=TASKS, default="six-step")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS)[:4])
-    parser.add_argument("--learning_rates", type=float, nargs="+", default=[2.5e-3, 5e-3, 1e-2])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--methods", nargs="+", choices=METHODS)
+    parser.add_argument("--learning_rates", type=float, nargs="+")
+    parser.add_argument("--seeds", type=int, nargs="+")
+    parser.add_argument("--data", help="for gsm8k, its training file")
+    parser.add_argument("--test_data", help="and its test file")
     parser.add_argument("--validation_only", action="store_true", help="try the rates, and leave the test problems")
     parser.add_argument("--work", type=Path, default=Path("output/latent-benchmark"))
     parser.add_argument("--output", type=Path, help="write every figure as JSON")
     args = parser.parse_args()
     use_all_cores()
-    recipe = read_stage_recipe(RECIPE) | TASKS[args.task]
-    experiment = Experiment(recipe, args.work / args.task, args.learning_rates, args.seeds)
+    setup = TASKS[args.task]
+    recipe, args.methods = read_stage_recipe(setup.recipe) | setup.overrides, args.methods or setup.methods
+    if files := {name: file for name in ("data", "test_data") if (file := getattr(args, name))}:
+        recipe["task_options"] = recipe.get("task_options", {}) | files
+    rates, seeds = list(args.learning_rates or setup.rates), list(args.seeds or setup.seeds)
+    experiment = Experiment(recipe, args.work / args.task, rates, seeds, setup.timed)
     if args.validation_only:
         tried = [(method, run) for method in args.methods for run in experiment.tried(method)]
         return print(*(f"{name} at {run['learning_rate']:g}: {run['validation']:.3f}" for name, run in tried), sep="\n")

@@ -13,7 +13,7 @@ from morph_trl.utils.errors import MorphError, unknown
 from morph_trl.utils.logging import logger
 
 TARGETS = ("final", "full", "chunks", "steps")
-_STEP_TERMS = ("step_weight", "written_weight", "self_distillation_weight")
+_STEP_TERMS = ("step_weight", "result_weight", "written_weight", "self_distillation_weight")
 SHORTEST_PROMPT = 8  # room for `Q:`, some of the question, and `\nA:`
 T = TypeVar("T")
 
@@ -33,6 +33,7 @@ class LatentConfig(MorphSFTConfig):
         target_encoder: A saved model of the same width that encodes those texts, best one that has learned to write
             the solutions. By default the starting model, without its adapter.
         step_weight: The weight of the loss of a decoder that recovers step k from latent k. 0 turns it off.
+        result_weight: The weight of the loss of the model's own head on step k's last number, read before latent k.
         written_weight: The weight of the loss on the written steps, which the model learns beside the latent ones.
         self_distillation_weight: The weight of the distance between the two forms' states before the final value.
         pause_tokens: A control: the latents are learned constants, which add positions and carry nothing over.
@@ -51,6 +52,7 @@ class LatentConfig(MorphSFTConfig):
     latent_target: str = _option("chunks", "What InfoNCE ties the latents to: final, full, chunks or steps.")
     target_encoder: str | None = _option(None, "The saved model that encodes those targets. Default: the starting one.")
     step_weight: float = _option(0.0, "The weight of a decoder's loss on recovering step k from latent k. 0 is off.")
+    result_weight: float = _option(0.0, "The weight of the head's loss on step k's last number, before latent k.")
     written_weight: float = _option(0.0, "The weight of the loss on the written steps, learned beside the latents.")
     self_distillation_weight: float = _option(0.0, "The weight of the distance from the written form's states (CODI).")
     pause_tokens: bool = _option(False, "A control: the latents are learned constants.")
@@ -124,6 +126,8 @@ class LatentConfig(MorphSFTConfig):
             raise MorphError(
                 "Pause tokens hold nothing of a row. Turn off `step_weight`, `infonce_weight`, `bottleneck`."
             )
+        if self.pause_tokens and self.result_weight:
+            raise MorphError("Pause tokens are not made from hidden states. Turn off `result_weight`.")
         conflicts = {
             "another `template` than qa": self.template not in (None, "auto", "qa") or self.chat_template_path,
             "`packing` or `padding_free`": self.packing or self.eval_packing or self.padding_free,

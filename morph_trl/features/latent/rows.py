@@ -16,6 +16,7 @@ from morph_trl.data.settings import form_of
 from morph_trl.feature import Rows
 from morph_trl.features.components.marks import last_answer
 from morph_trl.features.latent.config import LatentConfig, refuse
+from morph_trl.features.latent.results import result_of
 from morph_trl.features.latent.steps import MAX_STEP_TOKENS
 from morph_trl.rewards.extraction import gold_answer
 from morph_trl.trainers.config import data_settings
@@ -110,6 +111,7 @@ class LatentRows:
         if unread:
             self.notes += f"; {unread:,} answers state no final value, so their last line stands for it"
         self.steps = self._encode_steps(tokenizer, args.num_latents) if args.step_weight else []
+        self.results = self._encode_results(tokenizer, args.num_latents) if args.result_weight else []
         self.written: list[list[int]] = []
         # Like `answers`: the tokens from the final value on. 0 where the two forms do not end alike.
         self.tails: list[list[int]] = []
@@ -126,6 +128,16 @@ class LatentRows:
             self.notes += f"; {cut:,} steps are cut at {MAX_STEP_TOKENS} tokens for their decoder"
         ended = {text: [*ids, tokenizer.eos_token_id][:MAX_STEP_TOKENS] for text, ids in tokens.items()}
         return [[ended[text] for text in own] for own in texts]
+
+    def _encode_results(self, tokenizer: PreTrainedTokenizerBase, count: int) -> list[list[list[int]]]:
+        texts = [[result_of(step) for step in worked.latent_steps(count)] for worked in self.worked]
+        if (lacking := sum(not any(own) for own in texts)) == len(texts):
+            raise MorphError("`result_weight` needs steps with numbers in them, and no row has one. Use `step_weight`.")
+        if lacking:
+            self.notes += f"; {lacking:,} answers have no step with a number for `result_weight`"
+        distinct = list({text for own in texts for text in own})
+        tokens = dict(zip(distinct, encode(tokenizer, distinct), strict=True))
+        return [[tokens[text][:MAX_STEP_TOKENS] for text in own] for own in texts]
 
     def _encode_written(self, tokenizer: PreTrainedTokenizerBase, limit: int, drops_last: bool) -> None:
         eos, worked = tokenizer.eos_token_id, self.worked
@@ -145,12 +157,6 @@ class LatentRows:
 
     def tail(self, row: int, stage: int) -> int:
         return self.tails[min(stage, len(self.tails) - 1)][row]
-
-    def step_labels(self, rows: list[int], count: int) -> torch.Tensor:
-        """The tokens of the first `count` steps [rows, count, tokens], padded with IGNORE."""
-        steps = [ids for row in rows for ids in self.steps[row][:count]]
-        width = max(map(len, steps))
-        return torch.tensor([ids + [IGNORE] * (width - len(ids)) for ids in steps]).view(len(rows), count, width)
 
     def _truncate(self, tokenizer: PreTrainedTokenizerBase, prompt_limit: int, answer_limit: int) -> str:
         tail = encode(tokenizer, ["\nA:"])[0]
@@ -179,6 +185,13 @@ class LatentRows:
     def dataset(self) -> Dataset:
         """The rows as they are at the last stage."""
         return Dataset.from_list([self.example(row) for row in range(len(self.prompts))])
+
+
+def latent_labels(tokens: list[list[list[int]]], rows: list[int], count: int) -> torch.Tensor:
+    """Some rows' `steps` or `results` for the first `count` latents [rows, count, tokens], padded with IGNORE."""
+    steps = [ids for row in rows for ids in tokens[row][:count]]
+    width = max(map(len, steps))
+    return torch.tensor([ids + [IGNORE] * (width - len(ids)) for ids in steps]).view(len(rows), count, width)
 
 
 def check_rows(dataset: Rows) -> None:

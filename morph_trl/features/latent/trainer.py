@@ -1,10 +1,12 @@
 """Latent reasoning: SFT with `num_latents` continuous steps before the answer, and loss terms that shape them.
 
 The loop and the curriculum are Coconut's (Hao et al. 2024). Here a stage adds one latent and removes an equal share of
-the written steps, and the optimizer is not reset between stages. The terms are in `steps`, `written` and `targets`.
+the written steps, and the optimizer is not reset between stages. The terms are in `steps`, `results`, `written` and
+`targets`.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,7 +21,8 @@ from morph_trl.fastpath.backbone import unsupported_reason
 from morph_trl.feature import Loss, Rows
 from morph_trl.features.latent.config import LatentConfig, refuse
 from morph_trl.features.latent.loop import LATENT_FILE, LatentLoop, saved_loop
-from morph_trl.features.latent.rows import LatentCollator, LatentRows
+from morph_trl.features.latent.results import result_loss
+from morph_trl.features.latent.rows import LatentCollator, LatentRows, latent_labels
 from morph_trl.features.latent.scoring import SFT_HEAD, answer_fused_calls
 from morph_trl.features.latent.targets import TargetBank, similarities
 from morph_trl.features.latent.wiring import attach, check_architecture, check_positions, detach
@@ -176,16 +179,22 @@ class LatentTrainer(MorphSFTTrainer):
         """TRL's loss, and in training the other terms too. An evaluation's loss stays comparable with SFT's."""
         outputs: list[ModelOutput] = []
         batch = {name: value for name, value in inputs.items() if name != "row"}
-        with model.register_forward_hook(lambda _, __, output: outputs.append(output)):
+        states: list[Tensor] = []  # from which the loop makes each latent
+        with (
+            model.register_forward_hook(lambda _, __, output: outputs.append(output)),
+            self.loop.register_forward_pre_hook(lambda _, args: states.append(args[0])) if self.loop else nullcontext(),
+        ):
             loss = cast(Tensor, super().compute_loss(model, dict(batch), False, num_items_in_batch))
         if self.model.training:
-            loss = loss + self._other_terms(outputs[0], inputs["row"].tolist(), num_items_in_batch is not None)
+            loss = loss + self._other_terms(outputs[0], states, inputs["row"].tolist(), num_items_in_batch is not None)
         if not return_outputs:
             return loss
         with torch.no_grad():  # TRL would leave out the labels, which say where the prompt ends
             return loss, model(**batch)
 
-    def _other_terms(self, output: ModelOutput, rows: list[int], accumulating: bool) -> Tensor | float:
+    def _other_terms(
+        self, output: ModelOutput, states: list[Tensor], rows: list[int], accumulating: bool
+    ) -> Tensor | float:
         """The batch's share of the weighted terms. Logs each loss, and the similarities that show a collapse."""
         args, latents, lm = self.args, output.latents, causal_lm(self.model)
         count, terms = latents.shape[1], {}  # each term has a value for each row
@@ -194,8 +203,12 @@ class LatentTrainer(MorphSFTTrainer):
             terms["infonce"], metrics["retrieval_accuracy"] = self.targets.loss(latents, rows, self.state.global_step)
         with self.accelerator.autocast():
             if self.loop and self.loop.decoder and count:
-                losses, right = self.loop.decoder.loss(lm, latents, self.rows.step_labels(rows, count).to(lm.device))
+                labels = latent_labels(self.rows.steps, rows, count).to(lm.device)
+                losses, right = self.loop.decoder.loss(lm, latents, labels)
                 terms["step"], metrics["step_accuracy"] = losses.mean(1), right.flatten()
+            if args.result_weight and count:
+                labels = latent_labels(self.rows.results, rows, count).to(lm.device)
+                terms["result"] = result_loss(lm, torch.cat(states, 1), labels)
             if args.written_weight and count:
                 prompt = output.passes[0]
                 written, terms["written"] = read_written(prompt, [self.rows.written[row] for row in rows])
