@@ -1,6 +1,6 @@
 """A direct answer, pause tokens, latents and written steps on multi-step problems, at equal steps and rows.
 
-    python -m benchmarks.latent [--task three-step|words|gsm8k] [--methods latent no-terms ...] [--work FOLDER] [--output FILE]
+    python -m benchmarks.latent [--task three-step|words|gsm8k] [--methods latent no-terms ...] [--output FILE]
 
 Each method trains with the first seed at every learning rate, and with the other seeds at the rate that did best on the
 validation problems. Only those models see the test problems. Finished runs in `--work` are not repeated,

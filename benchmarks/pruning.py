@@ -1,14 +1,12 @@
-"""Held-out perplexity of a mixture of experts, unpruned and pruned by each criterion.
+"""Held-out perplexity of a mixture of experts: unpruned, pruned, and healed.
 
-    python -m benchmarks.pruning --calibration train.jsonl --held_out test.jsonl
+    python -m benchmarks.pruning --calibration train.jsonl --held_out test.jsonl [--other_domain news.jsonl]
 
-The model is loaded once, in the precision that it is stored in, and calibrated once. Each criterion is measured by
-masking. The saliency-pruned model is then written, and a few documents go through it in stock Transformers. With the
-default budgets Granite-3.1-1B-A400M takes about 34 TFLOP: six minutes at 100 GFLOP/s.
+It runs the passes of `morph-trl prune --heal` on documents that are drawn from several files in turn, and without the
+model's chat template. The model is then written, and a few documents go through it in stock Transformers.
 """
 
 import argparse
-import gc
 import json
 import platform
 import tempfile
@@ -25,21 +23,18 @@ from transformers import AutoModelForCausalLM
 
 from morph_trl.data.templates import apply_template
 from morph_trl.evaluation.files import check_output, write_output
-from morph_trl.evaluation.intervals import interval, jackknife, paired_interval, ratio
-from morph_trl.export.merge import Saved, check_folder, load_merged, write_model
-from morph_trl.features.pruning.calibration import CalibrationSample, calibrate, padded_batches, read_sample
-from morph_trl.features.pruning.masks import expert_layers, set_masks
-from morph_trl.features.pruning.routing import CRITERIA
+from morph_trl.export.merge import Saved, check_folder, write_model
+from morph_trl.features.pruning.calibration import read_sample
+from morph_trl.features.pruning.cost import HEALED, Cost
+from morph_trl.features.pruning.one_shot import CHOICE_TOKENS, HEAL_EPOCHS, choose, criteria_to_try, open_pruner
+from morph_trl.features.pruning.pruners import Healing
 from morph_trl.features.pruning.slicing import check_prunable, kept_count
-from morph_trl.models.hardware import peak_memory, pick_device
+from morph_trl.features.pruning.stream import Documents
+from morph_trl.models.hardware import peak_memory, pick_device, use_all_cores
 from morph_trl.models.hub_kernels import without_hub_kernels
 from morph_trl.models.record import versions
-from morph_trl.models.upcast import in_fp32
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import warnings_only
-
-RESULTS = Path(__file__).parent / "results" / "pruning.json"
-Documents = list[list[int]]
 
 
 def main(argv: list[str] | None = None) -> dict[str, Any]:
@@ -47,70 +42,64 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--calibration", nargs="+", required=True, metavar="DATA", help="drawn from in turn")
     parser.add_argument("--held_out", nargs="+", required=True, metavar="DATA", help="less any calibration document")
-    parser.add_argument("--calibration_tokens", type=int, default=12288)
-    parser.add_argument("--held_out_tokens", type=int, default=6144)
+    parser.add_argument("--other_domain", nargs="+", metavar="DATA", help="text of a kind that calibration lacks")
+    parser.add_argument("--calibration_tokens", type=int, default=100_000)
+    parser.add_argument("--held_out_tokens", type=int, default=20_200, help="and a fifth as many of the other domain")
     parser.add_argument("--max_length", type=int, default=192, help="tokens of a document")
-    parser.add_argument("--check_rows", type=int, default=2, help="documents that go through stock Transformers")
+    parser.add_argument("--check_rows", type=int, default=4, help="documents that go through stock Transformers")
     parser.add_argument("--keep", type=float, default=0.75)
-    parser.add_argument("--seed", type=int, default=0, help="for the documents and the random criterion")
+    parser.add_argument("--criterion", default="auto")
+    parser.add_argument("--heal_epochs", type=int, default=HEAL_EPOCHS)
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--save", type=Path, metavar="DIR", help="keep the pruned model here")
-    parser.add_argument("--output", type=Path, default=RESULTS)
+    parser.add_argument("--output", type=Path, help="write every figure as JSON")
     args = parser.parse_args(argv)
 
+    use_all_cores()
     start, saved = time.perf_counter(), Saved.at(args.model)
+    criteria = criteria_to_try(args.criterion, True, args.heal_epochs, False)
     check_prunable(saved.config, args.keep)
     saved.check_mergeable()
-    check_output(args.output, [*args.calibration, *args.held_out])
+    if args.output:
+        check_output(args.output, [*args.calibration, *args.held_out, *(args.other_domain or ())])
     if args.save:
         check_folder(args.save)
     calibration = documents(saved, args.calibration, args.calibration_tokens, args, [])
     held_out = documents(saved, args.held_out, args.held_out_tokens, args, calibration)
-    result: dict[str, Any] = {
-        "format_version": 1,
-        "model": args.model,
-        "keep": args.keep,
-        "seed": args.seed,
-        "max_length": args.max_length,
-        "calibration": _described(args.calibration, calibration, args.max_length),
-        "held_out": _described(args.held_out, held_out, args.max_length),
-    }
-
-    model, _ = load_merged(saved)
-    routing, layer = calibrate(model, CalibrationSample(calibration)), expert_layers(model)[0]
-    count = kept_count(layer.count, layer.router.top_k, args.keep)
-    result["experts_without_tokens"] = int((routing.tokens == 0).sum())
-    losses = {}
-    for name in ("unpruned", *CRITERIA):
-        set_masks(model, routing.kept if name == "unpruned" else routing.choose(count, name, args.seed))
-        with in_fp32(model):
-            losses[name] = document_losses(model, held_out, name)
-        print(f"{name}: perplexity {np.exp(ratio(losses[name].sum(0))):.3f}", flush=True)
-    result["perplexity"] = {name: perplexity(parts) for name, parts in losses.items()}
-    result["ratio_to_unpruned"] = {name: paired_ratio(losses[name], losses["unpruned"]) for name in CRITERIA}
-    result["ratio_to_saliency"] = {name: paired_ratio(losses[name], losses["saliency"]) for name in CRITERIA[1:]}
-    _write(args.output, result)  # now as well: what follows needs the most memory and disk
+    other = documents(saved, args.other_domain, args.held_out_tokens // 5, args, []) if args.other_domain else []
+    result = {name: getattr(args, name) for name in ("model", "keep", "heal_epochs", "seed", "max_length")}
+    result["calibration"] = _described(args.calibration, calibration)
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.save or Path(scratch)
-        set_masks(model, routing.choose(count))
-        result |= write_model(model, saved, folder, "prune", {})
-        del model, layer
-        gc.collect()
-        with without_hub_kernels():
-            stock = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", device_map={"": pick_device()})
-        checked = document_losses(stock, held_out[: args.check_rows], "stock")
-    result["stock_check"] = {
-        "documents": len(checked),
-        "masked_perplexity": float(np.exp(ratio(losses["saliency"][: len(checked)].sum(0)))),
-        "stock_perplexity": float(np.exp(ratio(checked.sum(0)))),
-    }
-    result |= {
-        "seconds": round(time.perf_counter() - start),
-        "peak_memory_gb": round(peak_memory(pick_device()) / 1e9, 2),
-        "machine": {"device": str(pick_device()), "cpu": platform.machine(), "threads": torch.get_num_threads()},
-        "versions": versions(),
-    }
-    _write(args.output, result)
+        pruner, _ = open_pruner(saved, folder)
+        layer = pruner.experts[0]
+        count, result["experts_before"] = kept_count(layer.count, layer.router.top_k, args.keep), layer.count
+        kept, facts = choose(pruner, calibration, count, criteria, args.seed, CHOICE_TOKENS)
+        print(facts, flush=True)
+        costs = pruner.remove(kept, [*held_out, *other], kept, Healing(calibration, args.heal_epochs, args.seed))
+        result["held_out"] = _described(args.held_out, held_out) | _figures(costs, slice(len(held_out)))
+        if other:
+            result["other_domain"] = _described(args.other_domain, other) | _figures(costs, slice(len(held_out), None))
+        print(json.dumps(result), flush=True)
+        facts["experts_before"] = result["experts_before"]
+        result |= write_model(pruner.model, saved, folder, "prune", facts, pruner.weights(), kept_experts=kept)
+        del pruner, layer
+        result |= {
+            "seconds": round(time.perf_counter() - start),
+            "peak_memory_gb": round(peak_memory(pick_device()) / 1e9, 2),
+        }
+        ours = _part(costs[HEALED], slice(min(args.check_rows, len(held_out))))
+        result["stock_check"] = {
+            "documents": len(ours.sums),
+            "our_perplexity": ours.perplexity()["value"],
+            "stock_perplexity": stock_perplexity(folder, held_out[: args.check_rows], ours.sums[:, 0]),
+        }
+    result["tokens_per_second"] = {name: round(cost.tokens_per_second) for name, cost in costs.items()}
+    result["machine"] = {"device": str(pick_device()), "cpu": platform.machine(), "threads": torch.get_num_threads()}
+    result["versions"] = versions()
+    if args.output:
+        write_output(args.output, json.dumps(result, indent=1).encode() + b"\n")
     print(json.dumps(result, indent=1))
     return result
 
@@ -138,42 +127,34 @@ def documents(saved: Saved, sources: list[str], budget: int, args: Any, excluded
     return chosen
 
 
-def document_losses(model: Any, rows: Documents, title: str) -> np.ndarray:
-    """[documents, 2]: the summed loss of every token but the first, and their number."""
-    parts = np.zeros((len(rows), 2))
-    with torch.no_grad():
-        for members, input_ids, mask in padded_batches(rows, model.device, title):
-            logits = model(input_ids=input_ids, attention_mask=mask, use_cache=False).logits
-            for place, index in enumerate(members):
-                end = len(rows[index])
-                scores, targets = logits[place, : end - 1].float(), input_ids[place, 1:end]
-                parts[index] = torch.nn.functional.cross_entropy(scores, targets, reduction="sum").item(), end - 1
-            del logits, scores
-    return parts
+@torch.no_grad()
+def stock_perplexity(folder: Path, rows: Documents, scored: np.ndarray) -> float:
+    """Over the last `scored` tokens of each row."""
+    with without_hub_kernels():
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", device_map={"": pick_device()})
+    total = 0.0
+    for ids, count in zip(rows, scored.astype(int).tolist(), strict=True):
+        ids = torch.tensor(ids, device=model.device)
+        logits = model(input_ids=ids[None], use_cache=False).logits[0, -count - 1 : -1].float()
+        total += torch.nn.functional.cross_entropy(logits, ids[-count:], reduction="sum").item()
+    return float(np.exp(total / scored.sum()))
 
 
-def perplexity(parts: np.ndarray) -> dict[str, float]:
-    return _exponential(interval(*jackknife(parts, ratio), None))
+def _part(cost: Cost, rows: slice) -> Cost:
+    return replace(cost, sums=cost.sums[rows])
 
 
-def paired_ratio(parts: np.ndarray, baseline: np.ndarray) -> dict[str, float]:
-    """One perplexity over another, with a 95% interval that pairs the documents."""
-    (value, pseudo), (base, base_pseudo) = jackknife(parts, ratio), jackknife(baseline, ratio)
-    return _exponential(paired_interval(value - base, pseudo - base_pseudo, None))
+def _figures(costs: dict[str, Cost], rows: slice) -> dict[str, Any]:
+    parts = {name: _part(cost, rows) for name, cost in costs.items()}
+    found = {
+        name: {"perplexity": x.perplexity(), "ratio": x.perplexity_ratio(), "kl": x.kl()} for name, x in parts.items()
+    }
+    return {"scored_tokens": parts[HEALED].tokens} | found
 
 
-def _exponential(entry: dict[str, float]) -> dict[str, float]:
-    return {key: float(np.exp(value)) for key, value in entry.items()}
-
-
-def _described(sources: list[str], rows: Documents, max_length: int) -> dict[str, Any]:
+def _described(sources: list[str], rows: Documents) -> dict[str, Any]:
     names = ["/".join(Path(source).parts[-2:]) for source in sources]
-    lengths = [len(row) for row in rows]
-    return {"data": names, "documents": len(rows), "tokens": sum(lengths), "at_max_length": lengths.count(max_length)}
-
-
-def _write(path: Path, result: dict[str, Any]) -> None:
-    write_output(path, json.dumps(result, indent=1).encode() + b"\n")
+    return {"data": names, "documents": len(rows), "tokens": sum(map(len, rows))}
 
 
 if __name__ == "__main__":

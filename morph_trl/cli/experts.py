@@ -13,6 +13,7 @@ from morph_trl.cli.output import emit
 from morph_trl.cli.tables import print_table
 from morph_trl.feature import STAGE_KINDS
 from morph_trl.utils.errors import MorphError
+from morph_trl.utils.logging import with_interval
 from morph_trl.utils.ranks import is_main_process
 from morph_trl.utils.types import JsonDict, Kwargs
 
@@ -52,20 +53,28 @@ def prune(argv: list[str]) -> None:
     parser.add_argument("--output", metavar="DIR", required=True, help="a new or empty folder")
     parser.add_argument("--keep", type=float, default=0.75, help="the share of the experts that stay (default: 0.75)")
     parser.add_argument(
-        "--criterion", choices=["saliency", "frequency", "random"], default="saliency", help="default: saliency"
+        "--criterion",
+        choices=["auto", "reconstruction", "contribution", "saliency", "frequency", "random"],
+        help="auto tries them on held-out rows (default: auto with --heal, and saliency without)",
+    )
+    parser.add_argument("--heal", action="store_true", help="refit the kept experts and routers to the original layers")
+    parser.add_argument("--heal_epochs", type=int, metavar="N", help="passes of each layer over the rows (default: 2)")
+    parser.add_argument(
+        "--eval_data", type=expanduser, help="text to measure the cost on (default: rows not calibrated on)"
     )
     args = _parse(parser, argv)
 
     @unwinding_on_sigterm()
     def run() -> JsonDict:
-        options = _calibration_options(args) | {"keep": args.keep, "criterion": args.criterion}
+        own = ("keep", "criterion", "heal", "heal_epochs", "eval_data")
+        options = _calibration_options(args) | {name: getattr(args, name) for name in own}
         return {
             "output": args.output,
             **resolve_name(STAGE_KINDS["prune"]).run(args.model, Path(args.output), **options),
         }
 
     if is_main_process():
-        emit(run, show_written, args.json)
+        emit(run, _show_pruned, args.json)
 
 
 def _parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
@@ -98,6 +107,26 @@ def _calibration_options(args: argparse.Namespace) -> Kwargs:
     if isinstance(args.data, list):
         raise MorphError("Without --task, --data takes one source. Put several files in a folder.")
     return options | {"data": args.data, "reading": flags.reading_options(args) | {"split": args.split or "train"}}
+
+
+def _show_pruned(result: JsonDict) -> None:
+    tried = {key.removeprefix("trial_kl_"): kl for key, kl in result.items() if key.startswith("trial_kl_")}
+    if tried:
+        listed = ", ".join(f"{name} {kl:.3g}" for name, kl in sorted(tried.items(), key=lambda entry: entry[1]))
+        print(f"Chose by {result['criterion']}. KL on trial rows: {listed}.")
+    if "kl" in result:
+        kl, ratio = (
+            with_interval({"value": result[name], "low": result[f"{name}_low"], "high": result[f"{name}_high"]})
+            for name in ("kl", "perplexity_ratio")
+        )
+        before, after = result["perplexity_before"], result["perplexity_after"]
+        print(f"On {result['held_out_tokens']:,} held-out tokens:\n  KL from the original: {kl}")
+        print(f"  perplexity: {before:.2f} before, {after:.2f} after, a ratio of {ratio}")
+        if "kl_unhealed" in result:
+            print(f"  without healing: KL {result['kl_unhealed']:.3f}, perplexity {result['perplexity_unhealed']:.2f}")
+        before, after = result["tokens_per_second_before"], result["tokens_per_second_after"]
+        print(f"  tokens read a second: {before:,.0f} before, {after:,.0f} after")
+    show_written(result)
 
 
 def _show_routing(result: JsonDict) -> None:

@@ -191,10 +191,18 @@ def _probe(model: Model, tokenizer: Tokenizer) -> Tensor:
     return logits
 
 
-def write_model(model: Model, saved: Saved, folder: Path, method: str, facts: JsonDict, **more: Json) -> JsonDict:
+def write_model(
+    model: Model,
+    saved: Saved,
+    folder: Path,
+    method: str,
+    facts: JsonDict,
+    weights: dict[str, Tensor] | None = None,
+    **more: Json,
+) -> JsonDict:
     """Save `model`, which came from `saved`, without its masked experts. Returns `facts`, with counts and sizes.
 
-    `more` goes into the run record.
+    `weights` are saved in place of the model's own, under the names that they have. `more` goes into the run record.
     """
     adapted = hasattr(model, "peft_config")
     for feature in features_named():
@@ -204,7 +212,7 @@ def write_model(model: Model, saved: Saved, folder: Path, method: str, facts: Js
     _drop_mtp_layers(model)
     with write_folder(folder, last=("config.json", "adapter_config.json")) as draft:
         check_folder(folder)  # again, under the lock: another export may have finished since this one began
-        model.save_pretrained(draft)
+        model.save_pretrained(draft, **{"state_dict": weights, "save_original_format": False} if weights else {})
         saved.tokenizer.save_pretrained(draft)
         if adapted and base:
             save_digest(draft, weights_digest(base))

@@ -14,6 +14,8 @@ from transformers import PreTrainedConfig
 from morph_trl.models.architectures import architecture
 from morph_trl.utils.errors import MorphError
 
+BF16_FROM_WIDTH = 512  # on a CPU, narrower models spend too little of their time in matrix products to gain from bf16
+
 
 def pick_device(use_cpu: bool = False) -> torch.device:
     """CUDA, else MPS, else the CPU."""

@@ -79,8 +79,9 @@ def _check_model_options(stage: Stage, from_adapter: bool) -> None:
         raise MorphError("`muon` needs whole weight matrices: no adapter.")
     if model.muon and "optim" in stage.given:
         raise MorphError("`muon` and `optim` both choose the optimizer. Give one of them.")
-    if "prune_keep" in stage.given and "prune_every" not in stage.given:
-        raise MorphError("`prune_keep` has no effect without `prune_every`.")
+    for name in ("prune_keep", "prune_criterion"):
+        if name in stage.given and "prune_every" not in stage.given:
+            raise MorphError(f"`{name}` has no effect without `prune_every`.")
     if not from_adapter and not model.use_peft:
         if model.load_in_4bit or model.load_in_8bit:
             raise MorphError("Quantized weights cannot be trained themselves. Add `use_peft`.")

@@ -83,6 +83,7 @@ class ModelOptions(ModelConfig):
     )
     prune_every: int = _option(0, "Mask the least salient experts every so many steps. 0 is off.")
     prune_keep: float = _option(0.75, "The share of the experts that `prune_every` leaves.")
+    prune_criterion: str = _option("saliency", "What ranks them: saliency, contribution, frequency or random.")
 
 
 @dataclass

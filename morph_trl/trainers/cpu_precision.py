@@ -10,12 +10,10 @@ from morph_trl.checkpointing.store import last_checkpoint, manifest_of
 from morph_trl.feature import RunSetup
 from morph_trl.models.architectures import architecture
 from morph_trl.models.distributed import sharding
-from morph_trl.models.hardware import cpu_has_bf16
+from morph_trl.models.hardware import BF16_FROM_WIDTH, cpu_has_bf16
 from morph_trl.models.setup import adapter_of, resume_checkpoint
 from morph_trl.utils.logging import logger
 from morph_trl.utils.types import Kwargs
-
-_BF16_FROM_WIDTH = 512  # narrower models spend too little of their time in matrix products
 
 
 def settle_cpu_precision(init_kwargs: Kwargs, run: RunSetup, config: PreTrainedConfig) -> None:
@@ -32,7 +30,7 @@ def settle_cpu_precision(init_kwargs: Kwargs, run: RunSetup, config: PreTrainedC
 
 
 def gains_from_bf16(config: PreTrainedConfig) -> bool:
-    return cpu_has_bf16() and architecture(config).llama_layers and config.hidden_size >= _BF16_FROM_WIDTH
+    return cpu_has_bf16() and architecture(config).llama_layers and config.hidden_size >= BF16_FROM_WIDTH
 
 
 def _is_plain_lora(init_kwargs: Kwargs, run: RunSetup) -> bool:

@@ -65,7 +65,11 @@ def morph_stage(argv: Sequence[str]) -> Stage:
     if inherited and not (stage.components or stage.uses_tool_use):
         raise MorphError("`--no-components` trains LoRA only, but `--base` is an adapter that has components.")
     _set_sparsity(stage, sparsity)
-    _limit_pruning(stage, inherited or stage.components, asked=not chosen.isdisjoint(("prune_every", "prune_keep")))
+    _limit_pruning(
+        stage,
+        inherited or stage.components,
+        asked=not chosen.isdisjoint(("prune_every", "prune_keep", "prune_criterion")),
+    )
     _set_memory_defaults(stage)
     return stage
 

@@ -1,7 +1,7 @@
 """A loss on each step's result: the model's own head must read it from the hidden state that becomes the latent.
 
 A pretrained head already knows the numbers, so this term has nothing of its own to learn first, as the step decoder
-has. One state stands for all the tokens of a result, in no order, so a result of n different tokens costs at least ln n.
+has. One state stands for all the tokens of a result, in no order, so n different tokens cost at least ln n.
 """
 
 import torch

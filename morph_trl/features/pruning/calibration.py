@@ -32,6 +32,7 @@ from morph_trl.utils.errors import MorphError, unknown
 from morph_trl.utils.logging import logger
 from morph_trl.utils.types import Kwargs
 
+LIMIT, MAX_LENGTH = 512, 512  # the default rows, and tokens of a row
 TOKENS_PER_PASS = 1024
 MAX_VALUES = 1000  # distinct values of the column that tokens are grouped by
 
@@ -63,9 +64,13 @@ def calibrate(model: nn.Module, sample: CalibrationSample) -> Routing:
                 recorder.labels = _padded([[numbers[label] for label in sample.labels[index]] for index in members])
             lm.base_model(input_ids=input_ids, attention_mask=mask, use_cache=False)
             total = total + recorder.take().cpu().double()
-    if not total.isfinite().all():
-        raise MorphError("The experts' outputs are not finite. If the model has not diverged, set `dtype` to float32.")
+    check_finite(total)
     return Routing(total.numpy(), [layer.kept for layer in expert_layers(model)])
+
+
+def check_finite(sums: Tensor) -> None:
+    if not sums.isfinite().all():
+        raise MorphError("The experts' outputs are not finite. If the model has not diverged, set `dtype` to float32.")
 
 
 def padded_batches(
@@ -92,6 +97,12 @@ def check_sampling(limit: object, max_length: object, seed: object) -> None:
             raise MorphError(f"`{name}` must be a whole number of at least {low}, not {value!r}.")
 
 
+def read_rows(task: Task | None, data: str | None, reading: Kwargs | None = None) -> Dataset:
+    if (task is None) == (data is None):
+        raise MorphError("Routing is measured on text: give either a `task` or `data`.")
+    return task.rows("train") if task else read_dataset(str(data), **reading or {})
+
+
 def read_sample(
     saved: Saved,
     task: Task | None,
@@ -102,15 +113,14 @@ def read_sample(
     seed: int,
     by: str | None = None,
     reading: Kwargs | None = None,
+    rows: Dataset | None = None,
 ) -> tuple[CalibrationSample, dict[str, int]]:
     """A seeded sample of the task's or the data's rows, and its counts. The column `by` or the task labels its tokens.
 
-    `reading` holds keyword arguments of `read_dataset`.
+    `reading` holds keyword arguments of `read_dataset`. `rows` are some of those rows, if they have been read already.
     """
     check_sampling(limit, max_length, seed)
-    if (task is None) == (data is None):
-        raise MorphError("Routing is measured on text: give either a `task` or `data`.")
-    dataset: Dataset = task.rows("train") if task else read_dataset(str(data), **reading or {})
+    dataset = read_rows(task, data, reading) if rows is None else rows
     if by is not None and by not in dataset.column_names:
         raise unknown("column", by, dataset.column_names)
     total = len(dataset)
@@ -122,17 +132,19 @@ def read_sample(
 
     template = task.template if task and not saved.tokenizer.chat_template else "auto"
     template = "none" if not task and saved_template(saved.path) == "none" else template
-    rows, left_out, tokenizer = _tokenize(dataset, saved.tokenizer, template, bool((reading or {}).get("skip_broken")))
+    encoded, left_out, tokenizer = _tokenize(
+        dataset, saved.tokenizer, template, bool((reading or {}).get("skip_broken"))
+    )
     max_length = min(max_length, getattr(saved.config.get_text_config(), "max_position_embeddings", None) or max_length)
     sequences, labels = [], []
-    for index, ids in rows:
+    for index, ids in encoded:
         sequences.append(ids[:max_length])
         own = [values[index]] * len(ids) if values else task.token_labels(tokenizer, ids) if task else None
         labels += [] if own is None else [own[:max_length]]
     counts = {
         "rows": len(dataset) - sum(left_out.values()),
         "tokens": sum(map(len, sequences)),
-        "cut_rows": len({index for index, ids in rows if len(ids) > max_length}),
+        "cut_rows": len({index for index, ids in encoded if len(ids) > max_length}),
     }
     lines = [f"Measuring on {counts['rows']:,} of {total:,} rows: {counts['tokens']:,} tokens"]
     lines += [f"  {counts['cut_rows']:,} rows are cut at {max_length} tokens"] * bool(counts["cut_rows"])

@@ -6,7 +6,7 @@ from transformers import PreTrainedModel, TrainerCallback, TrainerControl, Train
 from transformers.trainer_callback import ExportableState
 
 from morph_trl.features.pruning.masks import Kept, expert_layers, saved_masks, set_masks
-from morph_trl.features.pruning.routing import Routing, RoutingRecorder
+from morph_trl.features.pruning.routing import Routing, RoutingRecorder, check_criterion
 from morph_trl.features.pruning.slicing import check_keep, kept_count, required_layers, save_for_resuming, save_for_use
 from morph_trl.models.distributed import check_shardable
 from morph_trl.utils.errors import MorphError
@@ -19,21 +19,23 @@ _STATE_VERSION = 1
 
 
 class ExpertPruningCallback(TrainerCallback, ExportableState):
-    """Every `every` optimizer steps, mask each layer's least salient experts, until `keep` of them are left.
+    """Every `every` optimizer steps, mask each layer's lowest-scoring experts, until `keep` of them are left.
 
-    The removals are spread evenly over the run's rounds. Saliency is measured on the training batches. The masks are
+    The removals are spread evenly over the run's rounds. The scores are measured on the training batches. The masks are
     saved with the model, and `morph-trl export` removes the masked experts.
 
     Args:
         every: Optimizer steps between rounds of pruning. 0 turns the callback off.
         keep: The share of each layer's experts that is left after the last round.
+        criterion: `saliency`, `contribution`, `frequency` or `random`, as in `morph-trl prune`.
     """
 
-    def __init__(self, every: int = 500, keep: float = 0.75) -> None:
+    def __init__(self, every: int = 500, keep: float = 0.75, criterion: str = "saliency") -> None:
         if isinstance(every, bool) or not isinstance(every, int) or every < 0:
             raise MorphError(f"`every` is a number of optimizer steps, or 0 for no pruning; not {every!r}.")
         check_keep(keep)
-        self.every, self.keep = every, keep
+        check_criterion(criterion)
+        self.every, self.keep, self.criterion = every, keep, criterion
         self._schedule: dict[int, int] = {}  # step of a round: experts per layer after it
         self._kept: Kept = []
         self._start: int | None = None  # experts per layer when the run began
@@ -44,7 +46,8 @@ class ExpertPruningCallback(TrainerCallback, ExportableState):
         """What a checkpoint stores, so that a resumed run removes the same experts."""
         sums = None if self._sums is None else self._sums.tolist()
         progress = {"format_version": _STATE_VERSION, "kept": self._kept, "sums": sums, "start": self._start}
-        return {"args": {"every": self.every, "keep": self.keep}, "attributes": {}, "progress": progress}
+        args = {"every": self.every, "keep": self.keep, "criterion": self.criterion}
+        return {"args": args, "attributes": {}, "progress": progress}
 
     def on_init_end(
         self,
@@ -150,7 +153,7 @@ class ExpertPruningCallback(TrainerCallback, ExportableState):
             logger.warning(f"Step {step}: no expert is pruned, because no routing could be measured before it.")
             return
         layers, before = expert_layers(model), self._kept
-        self._kept = Routing(sums, before).choose(self._schedule[step])
+        self._kept = Routing(sums, before).choose(self._schedule[step], self.criterion, step)
         set_masks(model, self._kept)
         removed = "; ".join(
             f"layer {layer.index}: {', '.join(map(str, sorted(set(old) - set(new))))}"

@@ -8,25 +8,21 @@ from pathlib import Path
 import numpy as np
 from datasets import Dataset
 
-from morph_trl.checkpointing.identity import digest_rows
 from morph_trl.data.read import read_dataset
 from morph_trl.evaluation.files import check_output, write_output
-from morph_trl.export.merge import Saved, check_folder, load_merged, write_model
-from morph_trl.features.pruning.calibration import calibrate, check_sampling, read_sample
+from morph_trl.export.merge import Saved
+from morph_trl.features.pruning.calibration import LIMIT, MAX_LENGTH, calibrate, check_sampling, read_sample
 from morph_trl.features.pruning.heatmap import MAX_LABELS, heatmap
-from morph_trl.features.pruning.masks import set_masks
-from morph_trl.features.pruning.routing import check_criterion
+from morph_trl.features.pruning.one_shot import KEEP, criteria_to_try, prune
 from morph_trl.features.pruning.slicing import check_experts, check_keep, kept_count, required_layers
 from morph_trl.models.architectures import architecture
 from morph_trl.stage.hooks import ModelInfo, StageKind
 from morph_trl.tasks.base import Task
 from morph_trl.utils.errors import MorphError, unknown
-from morph_trl.utils.logging import logger
 from morph_trl.utils.types import Json, JsonDict, Kwargs
 
 STATISTICS, PICTURE = "experts.json", "experts.png"
 FORMAT_VERSION = 1
-LIMIT, MAX_LENGTH, KEEP, CRITERION = 512, 512, 0.75, "saliency"
 
 
 def survey(
@@ -70,53 +66,6 @@ def survey(
     return facts | ({"labels": legend} if labels else {})
 
 
-def prune(
-    source: str,
-    folder: Path,
-    *,
-    task: Task | None = None,
-    data: str | None = None,
-    keep: float = KEEP,
-    criterion: str = CRITERION,
-    limit: int = LIMIT,
-    max_length: int = MAX_LENGTH,
-    seed: int = 0,
-    dtype: str | None = None,
-    trust_remote_code: bool = False,
-    reading: Kwargs | None = None,
-) -> JsonDict:
-    """Write the model with `keep` of its experts into `folder`, and return a flat summary with the sizes on disk.
-
-    A LoRA adapter is merged. An adapter with `moe_block` stays an adapter, and its own experts are pruned.
-    """
-    check_keep(keep)
-    check_criterion(criterion)
-    check_folder(folder)
-    saved = Saved.at(source, dtype, trust_remote_code)
-    check_experts(saved.config, saved.components, keep)
-    if not (in_adapter := "moe_block" in saved.components):
-        saved.check_mergeable()
-    sample, counts = read_sample(saved, task, data, limit=limit, max_length=max_length, seed=seed, reading=reading)
-    model, merging = (saved.load(), {}) if in_adapter else load_merged(saved)
-    layer = required_layers(model)[0]
-    count, in_use = kept_count(layer.count, layer.router.top_k, keep), len(layer.kept)
-    if count >= in_use:
-        logger.warning(f"No further expert is removed: `keep` {keep:g} leaves all {in_use} that are in use.")
-    else:
-        routing = calibrate(model, sample)
-        unused = sum(not routing.tokens[place, e] for place, kept in enumerate(routing.kept) for e in kept)
-        if unused and criterion != "random":
-            logger.warning(
-                f"{unused} experts got no token, and go first. More or broader rows may show a use for them."
-            )
-        set_masks(model, routing.choose(count, criterion, seed))
-    settings = {"task": task and task.name, "data": data, "keep": keep, "criterion": criterion, "limit": limit}
-    settings |= {"max_length": max_length, "seed": seed, "dtype": str(saved.dtype).removeprefix("torch.")}
-    fingerprint = digest_rows(Dataset.from_dict({"input_ids": sample.sequences}))
-    facts = {"criterion": criterion, **counts, **merging}
-    return write_model(model, saved, folder, "prune", facts, resolved_settings=settings, data_fingerprint=fingerprint)
-
-
 def _check_survey(
     model: ModelInfo, task: Task | None, keep: float | None = None, by: str | None = None, **options: Json
 ) -> ModelInfo:
@@ -128,10 +77,19 @@ def _check_survey(
     return model
 
 
-def _check_prune(model: ModelInfo, keep: float = KEEP, criterion: str = CRITERION, **options: Json) -> ModelInfo:
+def _check_prune(
+    model: ModelInfo,
+    keep: float = KEEP,
+    criterion: str | None = None,
+    heal: bool = False,
+    heal_epochs: int | None = None,
+    **options: Json,
+) -> ModelInfo:
     check_keep(keep)
-    check_criterion(criterion)
+    criteria_to_try(criterion, heal, heal_epochs, "moe_block" in model.components)
     _check_survey(model, keep=keep, **options)
+    if options.get("eval_data"):
+        read_dataset(options["eval_data"])
     if "latent" in model.features:
         raise MorphError("A latent model cannot be pruned: the result would lack its loop. Prune first.")
     if block := model.components.get("moe_block"):

@@ -38,7 +38,9 @@ class Mixture:
     def route(self, x: Tensor, router: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The gate weights and the experts [tokens, top-k], by the model's own rule, with this or another `router`."""
         module, router = self.layer.router, self.router if router is None else router
-        stand_in = SimpleNamespace(**vars(module) | {"weight": router, "num_experts": len(router)})
+        stand_in = SimpleNamespace(
+            **vars(module) | {"weight": router, "num_experts": len(router), "hidden_dim": x.shape[1]}
+        )
         return type(module).forward(stand_in, x)[1:]
 
     def inner(self, expert: int, x: Tensor) -> Tensor:

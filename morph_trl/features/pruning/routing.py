@@ -1,7 +1,8 @@
 """Recording an MoE's routing statistics, and choosing the experts to keep from them.
 
 Saliency is the criterion of REAP, router-weighted expert activation pruning: the mean, over the tokens routed to an
-expert, of its gate weight times the norm of its output.
+expert, of its gate weight times the norm of its output. Contribution is the sum in place of the mean, so it also
+counts how often the expert is used.
 """
 
 from collections.abc import Sequence
@@ -20,12 +21,13 @@ from morph_trl.models.common import causal_lm
 from morph_trl.utils.errors import unknown
 from morph_trl.utils.types import JsonDict, Kwargs
 
-CRITERIA = ("saliency", "frequency", "random")
+CRITERIA = ("saliency", "frequency", "contribution", "random")  # those that follow from the routing statistics
+RECONSTRUCTION, AUTO = "reconstruction", "auto"
 
 
-def check_criterion(criterion: str) -> None:
-    if criterion not in CRITERIA:
-        raise unknown("criterion", criterion, CRITERIA)
+def check_criterion(criterion: str, known: Sequence[str] = CRITERIA) -> None:
+    if criterion not in known:
+        raise unknown("criterion", criterion, known)
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Routing:
         scores = {
             "saliency": self.saliency,
             "frequency": tokens,
+            "contribution": self.sums[..., 2].sum(1),
             "random": np.random.default_rng(seed).random(tokens.shape),
         }[criterion]
         ranked = (

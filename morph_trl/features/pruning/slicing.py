@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from morph_trl.feature import Components
@@ -75,9 +75,22 @@ def slice_experts(model: PreTrainedModel) -> None:
                 if new != old:
                     parameter.data[new] = parameter.data[old]
             parameter.data = parameter.data[: len(kept)]
+        _record_count(model, layer)
+
+
+def replace_experts(model: PreTrainedModel, layer: ExpertLayer, router: Tensor, gate_up: Tensor, down: Tensor) -> None:
+    """Give one of the model's own layers these experts, which are no more than it has, in its own memory."""
+    parameters = layer.router.weight, layer.experts.gate_up_proj, layer.experts.down_proj
+    for parameter, weight in zip(parameters, (router, gate_up, down), strict=True):
+        parameter.data = parameter.data[: len(weight)].copy_(weight)
+    _record_count(model, layer)
+
+
+def _record_count(model: PreTrainedModel, layer: ExpertLayer) -> None:
+    if hasattr(layer.router, "expert_mask"):
         layer.router.expert_mask.kept.clear()
-        layer.router.num_experts = layer.experts.num_experts = model.num_experts = len(kept)
-        setattr(model.config, str(architecture(model.config).expert_count_field), len(kept))
+    layer.router.num_experts = layer.experts.num_experts = model.num_experts = layer.count
+    setattr(model.config, str(architecture(model.config).expert_count_field), layer.count)
 
 
 def save_for_resuming(model: Model) -> None:

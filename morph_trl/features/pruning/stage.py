@@ -1,4 +1,4 @@
-"""Pruning in a recipe: `prune_every` and `prune_keep`."""
+"""Pruning in a recipe: `prune_every`, `prune_keep` and `prune_criterion`."""
 
 from transformers import Trainer
 
@@ -12,7 +12,8 @@ class PruningStage(StageFeature):
     """Checks the model's experts, and adds `ExpertPruningCallback` to the trainer."""
 
     def _callback(self) -> ExpertPruningCallback:
-        return ExpertPruningCallback(self.stage.model.prune_every, self.stage.model.prune_keep)
+        options = self.stage.model
+        return ExpertPruningCallback(options.prune_every, options.prune_keep, options.prune_criterion)
 
     def check_launch(self) -> None:
         if self.stage.model.prune_every:

@@ -1,6 +1,7 @@
 """The loss on each step, self-distillation, targets by step and pause tokens."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from safetensors import safe_open
 from torch.nn.functional import cross_entropy, smooth_l1_loss
 
 from morph_trl import LatentConfig, load_model
+from morph_trl.features.latent.results import result_of
 from morph_trl.features.latent.rows import Worked
 from morph_trl.features.latent.thoughts import decode_latents
 from morph_trl.features.latent.wiring import detach, latent_loop
@@ -20,7 +22,7 @@ from tests.features.latent.test_training import ROWS, logged, lora, trainer_for,
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 
 ALONE = {"answer_only": True, "infonce_weight": 0}
-ALL = {"answer_only": True, "step_weight": 1, "written_weight": 1, "self_distillation_weight": 5}
+ALL = {"answer_only": True, "step_weight": 1, "result_weight": 2, "written_weight": 1, "self_distillation_weight": 5}
 
 
 def test_a_latent_stands_for_a_note_a_line_or_several():
@@ -63,8 +65,28 @@ def test_the_written_and_distillation_losses_equal_those_of_each_row_alone(bottl
         distances.append((smooth_l1_loss(student, teacher, reduction="none").mean(1) / teacher.std(1)).mean())
     for name, values in (("written_loss", written), ("self_distillation_loss", distances)):
         assert logged(trainer, name) == pytest.approx([torch.stack(values).mean().item()], rel=1e-4)
-    parts = [logged(trainer, f"{name}_loss")[0] for name in ("lm", "step", "written", "self_distillation")]
-    assert logged(trainer, "loss") == pytest.approx([sum(parts[:3]) + 5 * parts[3]], rel=1e-4)
+    parts = [logged(trainer, f"{name}_loss")[0] for name in ("lm", "step", "written", "self_distillation", "result")]
+    assert logged(trainer, "loss") == pytest.approx([sum(parts[:3]) + 5 * parts[3] + 2 * parts[4]], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("step", "result"), [("48/2=24", "24"), ("5 - 8 = -3", "-3"), ("So it costs $1,200.50.", "1,200.50"), ("Done.", "")]
+)
+def test_a_steps_result_is_its_last_number(step, result):
+    assert result_of(step) == result
+
+
+def test_the_head_reads_each_result_from_the_state_before_its_latent(tmp_path):
+    trainer = trainer_for(tmp_path, **ALONE, result_weight=1, num_latents=3, max_steps=1, learning_rate=0)
+    trainer.train()
+    lm, losses = trainer.model, []
+    for prompt, row in zip(trainer.rows.prompts, ROWS, strict=True):
+        latents, own = plain_logits(lm, prompt, [])[1], []
+        for k, step in enumerate(row["answer"].split("\n")[:2]):  # the third latent has no step
+            log_probs = plain_logits(lm, prompt, [], latents[:, :k])[0][0].log_softmax(0)
+            own.append(-log_probs[trainer.processing_class.encode(re.findall(r"\d+", step)[-1])].mean())
+        losses.append(torch.stack(own).mean())
+    assert logged(trainer, "result_loss") == pytest.approx([torch.stack(losses).mean().item()], rel=1e-4)
 
 
 @pytest.mark.parametrize("settings", [{"activation_checkpointing": True}, {"fast_path": False}, "accumulated"])

@@ -29,7 +29,7 @@ def save_moe(folder, arch="mixtral", dtype=torch.float32, chat=True, **overrides
 def rebuilt(model, kept):
     """A new stock model that has only the `kept` experts of `model`."""
     config = copy.deepcopy(model.config)
-    config.num_local_experts = len(kept[0])
+    config.num_local_experts = len(kept[-1])
     smaller, state = type(model)(config), model.state_dict()
     for name, tensor in state.items():
         if ".experts." in name or name.endswith((".gate.weight", ".router.weight")):

@@ -60,10 +60,19 @@ def test_experts_and_prune_work_on_the_adapter_and_export_refuses_it(adapter, ca
     assert main(["prune", adapter, "--data", "rows.jsonl", "--keep", "0.5", "--output", "small"]) == 0
     chosen = json.loads(Path("small/morph_run.json").read_text())["kept_experts"]
     assert chosen[1] == sorted(saliency.topk(4).indices.tolist())
+    Path("other.jsonl").write_text('{"text": "once upon a time"}')
+    flags = ["--data", "rows.jsonl", "--eval_data", "other.jsonl", "--keep", "0.5", "--criterion", "auto"]
+    assert main(["prune", adapter, *flags, "--output", "auto"]) == 0
+    ids = torch.tensor([tokenizer.encode("once upon a time" + tokenizer.eos_token)])
+    before, after = (x(input_ids=ids).logits[0, :-1].log_softmax(1) for x in (model, load_model("auto")[0]))
+    kl = json.loads(Path("auto/morph_run.json").read_text())["results"]["kl"]
+    assert kl == pytest.approx((before.exp() * (before - after)).sum(1).mean().item(), rel=1e-2) and kl > 0
     set_masks(model, chosen)
     assert_close(logits(load_model("small")[0]), logits(model))
     assert Path("small", WEIGHTS).stat().st_size < 0.7 * Path(adapter, WEIGHTS).stat().st_size
 
+    assert main(["prune", adapter, "--data", "rows.jsonl", "--heal", "--output", "no"]) == 1
+    assert "not a `moe_block`" in capsys.readouterr().err
     assert main(["prune", adapter, "--data", "rows.jsonl", "--keep", "0.1", "--output", "no"]) == 1
     assert main(["export", adapter, "--output", "no"]) == 1
     errors = capsys.readouterr().err

@@ -90,6 +90,16 @@ def test_every_real_token_counts_once_and_the_least_salient_go(settings, base, t
     assert kept(trainer.model) == saliency.topk(4).indices.sort().values.tolist()
 
 
+@pytest.mark.parametrize(("criterion", "column"), [("frequency", 0), ("contribution", 2)])
+def test_the_callback_takes_a_criterion(criterion, column, base, tmp_path):
+    callback = Recording(1, 0.5, criterion)
+    (trainer := build("SFT", base, tmp_path, callbacks=[callback], max_steps=1)).train()
+    for scores, own in zip(callback.seen[..., column], kept(trainer.model), strict=True):
+        assert scores[own].min() == scores.topk(4).values[-1]
+    with pytest.raises(ValueError, match="Unknown criterion"):
+        ExpertPruningCallback(criterion="reconstruction")
+
+
 @pytest.mark.parametrize("method", ["DPO", "GRPO"])
 def test_the_fast_path_counts_what_the_plain_path_counts(method, base, tmp_path):
     seen = []

@@ -178,7 +178,7 @@ def test_the_benchmark_checks_its_pruned_model():
     flags = "--calibration many.jsonl --held_out many.jsonl --calibration_tokens 60 --output result.json"
     result = pruning.main(["--model", save_moe("moe", "granitemoe"), *flags.split()])
     assert result["calibration"]["documents"] + result["held_out"]["documents"] == 20
-    check, perplexity = result["stock_check"], result["perplexity"]
-    assert check["stock_perplexity"] == pytest.approx(check["masked_perplexity"], rel=1e-4)
-    expected = perplexity["random"]["value"] / perplexity["unpruned"]["value"]
-    assert result["ratio_to_unpruned"]["random"]["value"] == pytest.approx(expected) and expected != 1
+    check, found = result["stock_check"], result["held_out"]
+    assert check["stock_perplexity"] == pytest.approx(check["our_perplexity"], rel=1e-4)
+    expected = found["unhealed"]["perplexity"]["value"] / found["original"]["perplexity"]["value"]
+    assert found["unhealed"]["ratio"]["value"] == pytest.approx(expected) and expected != 1
