@@ -6,6 +6,7 @@ from os.path import expanduser
 from typing import TYPE_CHECKING
 
 from morph_trl.cli.flags import (
+    add_beams_flag,
     add_job_flag,
     add_model_flags,
     add_reading_flags,
@@ -59,6 +60,7 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("--metric", metavar="NAME", help="the headline metric, on which the comparison concludes")
     add_model_flags(parser, samples=1)
+    add_beams_flag(parser)
     add_tool_flags(parser)
     parser.add_argument(
         "--verifier",

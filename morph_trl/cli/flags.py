@@ -39,6 +39,10 @@ def add_tool_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max_tool_calls", type=int, metavar="N", help="for one answer (default: 10)")
 
 
+def add_beams_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--num_beams", type=int, default=1, metavar="N", help="above 1, beam search in place of greedy")
+
+
 def add_job_flag(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--ignore_job",

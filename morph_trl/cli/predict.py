@@ -6,6 +6,7 @@ from os.path import expanduser
 
 from morph_trl.cli.exits import unwinding_on_sigterm
 from morph_trl.cli.flags import (
+    add_beams_flag,
     add_job_flag,
     add_loading_flags,
     add_reading_flags,
@@ -29,6 +30,7 @@ def main(argv: list[str]) -> int:
         "--output", metavar="FILE", type=expanduser, required=True, help="a .jsonl, .csv, .tsv, .parquet or .xlsx file"
     )
     parser.add_argument("--temperature", type=float, default=0.0, help="default: 0 (greedy)")
+    add_beams_flag(parser)
     parser.add_argument("--max_new_tokens", type=int, help="default: the task's, or 512")
     parser.add_argument("--batch_size", type=int, default=64, help="most rows at once (default: 64)")
     parser.add_argument("--seed", type=int, default=0, help="for sampling (default: 0)")

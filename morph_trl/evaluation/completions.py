@@ -12,9 +12,11 @@ from morph_trl.data.defaults import default_kwargs, set_default_kwargs
 from morph_trl.data.templates import apply_template, encode_prompt, stop_token_ids, text_and_end
 from morph_trl.evaluation.hooks import evaluation_features, feature_names
 from morph_trl.fastpath import sampler
+from morph_trl.fastpath.beams import MOST_BEAMS, beam_search
 from morph_trl.fastpath.sampling import Sampling, seeded
 from morph_trl.rewards.completions import open_reasoning_tag
 from morph_trl.tasks.base import Task
+from morph_trl.tasks.table import TableTask
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
 from morph_trl.utils.types import Model, Row, Tokenizer
@@ -32,12 +34,25 @@ class Decoding:
 
     @classmethod
     def of(
-        cls, task: Task, samples: int, temperature: float | None, max_new_tokens: int | None, batch_size: int, seed: int
+        cls,
+        task: Task,
+        samples: int,
+        temperature: float | None,
+        max_new_tokens: int | None,
+        batch_size: int,
+        seed: int,
+        num_beams: int = 1,
     ) -> Decoding:
         """Fill in the defaults: the task's `max_new_tokens`, and temperature 0 for one sample or 1 for several."""
         temperature = float(samples > 1) if temperature is None else float(temperature)
         max_new_tokens = task.max_new_tokens if max_new_tokens is None else max_new_tokens
-        return cls(samples, temperature, max_new_tokens, batch_size, seed)
+        if num_beams == 1:
+            return cls(samples, temperature, max_new_tokens, batch_size, seed)
+        if isinstance(task, TableTask):
+            raise MorphError(
+                f"The {task.name} task constrains its answers, and has no beam search. Leave `num_beams` out."
+            )
+        return BeamSearch(samples, temperature, max_new_tokens, batch_size, seed, num_beams)
 
     def __post_init__(self) -> None:
         for name in ("samples", "max_new_tokens", "batch_size"):
@@ -53,6 +68,20 @@ class Decoding:
     def with_derived_seed(self, index: int) -> Decoding:
         """A copy with an independent seed for each `index`, such as a rank or a batch number."""
         return replace(self, seed=int(np.random.SeedSequence([self.seed, index]).generate_state(1)[0]))
+
+
+@dataclass(frozen=True)
+class BeamSearch(Decoding):
+    """The completion with the best mean log-probability, by Transformers' search. `batch_size` counts beams."""
+
+    num_beams: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 1 <= self.num_beams <= MOST_BEAMS:
+            raise MorphError(f"num_beams must be from 1 to {MOST_BEAMS}, not {self.num_beams}.")
+        if self.temperature:
+            raise MorphError("Beam search gives one answer and does not sample. Leave `samples` and `temperature` out.")
 
 
 @dataclass
@@ -141,5 +170,7 @@ def generate_ids(
         prompts = feature.wrap_prompts(model, rows, prompts)
     repeated = [ids for ids in prompts for _ in range(decoding.samples)]
     sampling = Sampling(decoding.max_new_tokens, stops, temperature=decoding.temperature)
+    if isinstance(decoding, BeamSearch):
+        return beam_search(model, prompts, sampling, decoding.num_beams, decoding.batch_size, progress)
     with seeded(decoding.seed, model.device):
         return sampler.generate(model, repeated, sampling, batch_size=decoding.batch_size, progress=progress)

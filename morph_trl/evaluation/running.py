@@ -48,6 +48,7 @@ def evaluate(
     tools: Tools = None,
     max_tool_calls: int | None = None,
     ablations: Ablations = None,
+    num_beams: int = 1,
 ) -> Evaluation:
     """Generate completions for a task's prompts and grade them.
 
@@ -69,13 +70,14 @@ def evaluate(
         max_tool_calls: The most tool calls in one answer. Defaults to 10.
         ablations: For a latent model: "zero", "swap" or numbers of latents to evaluate again with, or "none".
             Defaults to zero, swap and half as many latents.
+        num_beams: Above 1, the width of a beam search, in place of greedy decoding.
 
     Returns:
         The graded rows, and their metrics with 95% intervals.
     """
     if isinstance(task, TableTask) and not task.pattern and (task.data or task.test_data):
         task.rows("test")  # which settles its labels or schema, and its token budget
-    decoding = Decoding.of(task, samples, temperature, max_new_tokens, batch_size, seed)
+    decoding = Decoding.of(task, samples, temperature, max_new_tokens, batch_size, seed, num_beams)
     options = FeatureOptions(verifier, ablations, tools, max_tool_calls)
     features = evaluation_features(feature_names(options, model=model), options)
     selected = limit_rows(task.rows("test") if rows is None else rows, limit, sample, seed)

@@ -371,7 +371,7 @@ def _decode(lm: PreTrainedModel, decoder: Decoder, sampling: Sampling) -> list[l
 
 
 def transformers_generate(
-    model: Model, prompts: list[list[int]], sampling: Sampling, **options: Any
+    model: Model, prompts: list[list[int]], sampling: Sampling, num_beams: int = 1, **options: Any
 ) -> list[list[int]]:
     """A completion for each prompt, from one call of `model.generate`, which also gets `options`."""
     width, stops = max(map(len, prompts)), list(sampling.stop_ids)
@@ -386,6 +386,7 @@ def transformers_generate(
         repetition_penalty=1.0,
         do_sample=sampling.temperature > 0,
         use_cache=True,
+        num_beams=num_beams,
         **settings if sampling.temperature > 0 else {},
     )
     with mixed_dtype_autocast(model), finite_logits(model, stops), contiguous_head_input(model):

@@ -28,9 +28,9 @@ from morph_trl.stage.recipes import columns_in
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.types import Model, Tokenizer
 
-_DECODING = ("samples", "temperature", "max_new_tokens", "batch_size", "seed")
+_DECODING = ("samples", "temperature", "max_new_tokens", "batch_size", "seed", "num_beams")
 _OPTION_TYPES: dict[str, type | UnionType] = {
-    **dict.fromkeys(("limit", "sample", "samples", "max_new_tokens", "batch_size", "seed"), int),
+    **dict.fromkeys(("limit", "sample", "samples", "max_new_tokens", "batch_size", "seed", "num_beams"), int),
     **dict.fromkeys(("temperature", "min_gap"), int | float),
     **dict.fromkeys(("metric", "data", "system_prompt"), str),
     "keep_unfinished": bool,

@@ -75,6 +75,7 @@ class EvalRequest:
     sample: int | None = None
     samples: int = 1
     temperature: float | None = None
+    num_beams: int = 1
     max_new_tokens: int | None = None
     batch_size: int = 64
     seed: int = 0
@@ -99,7 +100,9 @@ class EvalRequest:
         return evaluation_features(feature_names(self.options, paths=self.models, **signs), self.options)
 
     def decoding(self, task: Task) -> Decoding:
-        return Decoding.of(task, self.samples, self.temperature, self.max_new_tokens, self.batch_size, self.seed)
+        return Decoding.of(
+            task, self.samples, self.temperature, self.max_new_tokens, self.batch_size, self.seed, self.num_beams
+        )
 
     def select(self, rows: Dataset, trained: str) -> list[Row]:
         """The `rows` to evaluate on. `trained` is the model whose `held_out` questions count."""

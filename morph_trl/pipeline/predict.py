@@ -57,6 +57,7 @@ class PredictRequest:
     reading: JsonDict = field(default_factory=dict)
     ignore_job: bool = False
     temperature: float = 0.0
+    num_beams: int = 1
     max_new_tokens: int | None = None
     batch_size: int = 64
     seed: int = 0
@@ -84,7 +85,13 @@ class Predictor:
         if job.task and (request.tools or request.max_tool_calls):
             raise MorphError(f"A model that answers for {job.task} calls no tools. Leave the flag out.")
         self.decoding = Decoding.of(
-            self.task, 1, request.temperature, request.max_new_tokens, request.batch_size, request.seed
+            self.task,
+            1,
+            request.temperature,
+            request.max_new_tokens,
+            request.batch_size,
+            request.seed,
+            request.num_beams,
         )
         self.options = FeatureOptions(tools=request.tools, max_tool_calls=request.max_tool_calls)
         evaluation_features(feature_names(self.options), self.options)  # their constructors validate the options

@@ -7,6 +7,7 @@ from dataclasses import replace
 from morph_trl.data.chat import as_messages, calls_as_text
 from morph_trl.data.templates import text_and_end
 from morph_trl.evaluation.completions import (
+    BeamSearch,
     Decoding,
     Sample,
     complete,
@@ -62,6 +63,8 @@ class ToolEvaluation(EvaluationFeature):
     def generate(
         self, model: Model, tokenizer: Tokenizer, task: Task, rows: list[Row], decoding: Decoding, progress: str | None
     ) -> list[Sample]:
+        if isinstance(decoding, BeamSearch):
+            raise MorphError("A model that calls tools has no beam search. Leave `num_beams` out.")
         if getattr(task, "grades_calls", False):
             return _generate_calls(model, tokenizer, rows, decoding, progress)
         return _generate_answers(model, tokenizer, rows, decoding, self.toolbox, progress)
