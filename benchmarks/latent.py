@@ -60,7 +60,7 @@ TASKS = {
         _SCRATCH, methods=("direct", "curriculum", "latent", "written"), rates=(5e-3, 1e-2), overrides=_THREE_STEP
     ),
     "words": Setup("arithmetic/latent_words", ("direct", "latent"), (1e-3,), (0,), {1: 8, 64: 64}),
-    "gsm8k": Setup("gsm8k/latent", ("direct", "latent"), (1e-3,), (0,), {1: 8, 64: 64}),
+    "gsm8k": Setup("gsm8k/latent", ("direct", "latent"), (5e-4,), (0,), {1: 8, 64: 64}),
 }
 _NO_TERMS = {"step_weight": 0.0, "result_weight": 0.0}
 _SELF_DISTILLATION = {"written_weight": 1.0, "self_distillation_weight": 10.0}

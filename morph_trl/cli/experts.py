@@ -60,13 +60,13 @@ def prune(argv: list[str]) -> None:
     parser.add_argument("--heal", action="store_true", help="refit the kept experts and routers to the original layers")
     parser.add_argument("--heal_epochs", type=int, metavar="N", help="passes of each layer over the rows (default: 2)")
     parser.add_argument(
-        "--eval_data", type=expanduser, help="text to measure the cost on (default: rows not calibrated on)"
+        "--held_out_data", type=expanduser, help="text to measure the cost on (default: rows not calibrated on)"
     )
     args = _parse(parser, argv)
 
     @unwinding_on_sigterm()
     def run() -> JsonDict:
-        own = ("keep", "criterion", "heal", "heal_epochs", "eval_data")
+        own = ("keep", "criterion", "heal", "heal_epochs", "held_out_data")
         options = _calibration_options(args) | {name: getattr(args, name) for name in own}
         return {
             "output": args.output,

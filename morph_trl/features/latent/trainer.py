@@ -206,9 +206,9 @@ class LatentTrainer(MorphSFTTrainer):
                 labels = latent_labels(self.rows.steps, rows, count).to(lm.device)
                 losses, right = self.loop.decoder.loss(lm, latents, labels)
                 terms["step"], metrics["step_accuracy"] = losses.mean(1), right.flatten()
-            if self.loop and args.result_weight and count:
+            if args.result_weight and count:
                 labels = latent_labels(self.rows.results, rows, count).to(lm.device)
-                terms["result"] = result_loss(lm, self.loop, torch.cat(states, 1), labels)
+                terms["result"] = result_loss(lm, torch.cat(states, 1), labels)
             if args.written_weight and count:
                 prompt = output.passes[0]
                 written, terms["written"] = read_written(prompt, [self.rows.written[row] for row in rows])

@@ -88,8 +88,8 @@ def _check_prune(
     check_keep(keep)
     criteria_to_try(criterion, heal, heal_epochs, "moe_block" in model.components)
     _check_survey(model, keep=keep, **options)
-    if options.get("eval_data"):
-        read_dataset(options["eval_data"])
+    if options.get("held_out_data"):
+        read_dataset(options["held_out_data"])
     if "latent" in model.features:
         raise MorphError("A latent model cannot be pruned: the result would lack its loop. Prune first.")
     if block := model.components.get("moe_block"):

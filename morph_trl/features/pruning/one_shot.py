@@ -52,7 +52,7 @@ def prune(
     criterion: str | None = None,
     heal: bool = False,
     heal_epochs: int | None = None,
-    eval_data: str | None = None,
+    held_out_data: str | None = None,
     limit: int = LIMIT,
     max_length: int = MAX_LENGTH,
     seed: int = 0,
@@ -73,7 +73,7 @@ def prune(
         saved.check_mergeable()
     on_all_rows = not heal and len(criteria) == 1 and criteria[0] in _ON_ALL_ROWS
     sampling = {"limit": limit, "max_length": max_length, "seed": seed}
-    text = _read_text(saved, task, data, eval_data, reading, on_all_rows, **sampling)
+    text = _read_text(saved, task, data, held_out_data, reading, on_all_rows, **sampling)
     with oom_advice(["lower `limit` or `max_length`", "hold the weights in 16 bits, with `dtype` bfloat16"]):
         pruner, merging = open_pruner(saved, folder)
         layer, before = pruner.experts[0], pruner.experts[0].count
@@ -170,7 +170,7 @@ def _read_text(
     saved: Saved,
     task: Task | None,
     data: str | None,
-    eval_data: str | None,
+    held_out_data: str | None,
     reading: Kwargs | None,
     on_all_rows: bool,
     *,
@@ -178,25 +178,25 @@ def _read_text(
     max_length: int,
     seed: int,
 ) -> Text:
-    """Held out are `eval_data`, or rows beyond `limit`, or else a tenth of the rows."""
+    """Held out are `held_out_data`, or rows beyond `limit`, or else a tenth of the rows."""
     check_sampling(limit, max_length, seed)
     read = partial(read_sample, saved, task, data, max_length=max_length, seed=seed, reading=reading)
     rows = read_rows(task, data, reading)
     total = len(rows)
-    has_spare = eval_data or total - limit >= _FEWEST_SPARE_ROWS or total == 1
+    has_spare = held_out_data or total - limit >= _FEWEST_SPARE_ROWS or total == 1
     used = min(limit, total if has_spare else total - max(total // 10, 1))
     sample, counts = read(rows=rows, limit=limit if on_all_rows else used)
     seen, others = sample.sequences, np.setdiff1d(np.arange(total), sample_indices(total, used, seed))
     with warnings_only():
         if on_all_rows and used < min(limit, total):
             seen = read(rows=rows, limit=used)[0].sequences
-        if eval_data:
-            held_out = read_sample(saved, None, eval_data, limit=HELD_OUT_ROWS, max_length=max_length, seed=seed)[
+        if held_out_data:
+            held_out = read_sample(saved, None, held_out_data, limit=HELD_OUT_ROWS, max_length=max_length, seed=seed)[
                 0
             ].sequences
         else:
             held_out = read(rows=rows.select(others), limit=HELD_OUT_ROWS)[0].sequences if len(others) else []
     known = set(map(tuple, seen))
     if not (held_out := [ids for ids in held_out if len(ids) > 1 and tuple(ids) not in known]):
-        logger.warning("The cost cannot be measured: no row differs from those calibrated on. Give `eval_data`.")
+        logger.warning("The cost cannot be measured: no row differs from those calibrated on. Give `held_out_data`.")
     return Text(sample.sequences, held_out, counts, seen if held_out and seen is not sample.sequences else None)

@@ -76,15 +76,14 @@ def test_a_steps_result_is_its_last_number(step, result):
     assert result_of(step) == result
 
 
-def test_the_head_reads_each_result_from_its_latent_and_the_state_before_it(tmp_path):
+def test_the_head_reads_each_result_from_the_state_before_its_latent(tmp_path):
     trainer = trainer_for(tmp_path, **ALONE, result_weight=1, num_latents=3, max_steps=1, learning_rate=0)
     trainer.train()
     lm, losses = trainer.model, []
     for prompt, row in zip(trainer.rows.prompts, ROWS, strict=True):
         latents, own = plain_logits(lm, prompt, [])[1], []
         for k, step in enumerate(row["answer"].split("\n")[:2]):  # the third latent has no step
-            both = plain_logits(lm, prompt, [], latents[:, :k])[0][0], lm.lm_head(latents[0, k] / trainer.loop.scale)
-            log_probs = sum(logits.log_softmax(0) for logits in both)
+            log_probs = plain_logits(lm, prompt, [], latents[:, :k])[0][0].log_softmax(0)
             own.append(-log_probs[trainer.processing_class.encode(re.findall(r"\d+", step)[-1])].mean())
         losses.append(torch.stack(own).mean())
     assert logged(trainer, "result_loss") == pytest.approx([torch.stack(losses).mean().item()], rel=1e-4)

@@ -61,7 +61,7 @@ def test_experts_and_prune_work_on_the_adapter_and_export_refuses_it(adapter, ca
     chosen = json.loads(Path("small/morph_run.json").read_text())["kept_experts"]
     assert chosen[1] == sorted(saliency.topk(4).indices.tolist())
     Path("other.jsonl").write_text('{"text": "once upon a time"}')
-    flags = ["--data", "rows.jsonl", "--eval_data", "other.jsonl", "--keep", "0.5", "--criterion", "auto"]
+    flags = ["--data", "rows.jsonl", "--held_out_data", "other.jsonl", "--keep", "0.5", "--criterion", "auto"]
     assert main(["prune", adapter, *flags, "--output", "auto"]) == 0
     ids = torch.tensor([tokenizer.encode("once upon a time" + tokenizer.eos_token)])
     before, after = (x(input_ids=ids).logits[0, :-1].log_softmax(1) for x in (model, load_model("auto")[0]))

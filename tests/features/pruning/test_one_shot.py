@@ -68,7 +68,8 @@ def plain_cost(original, pruned, documents):
 def test_healing_lowers_the_kl_and_the_cost_is_that_of_the_written_model(arch, settings, capsys):
     save_moe("moe", arch, **settings)
     facts = run(
-        capsys, "prune moe --data rows.jsonl --eval_data other.jsonl --keep 0.5 --heal --heal_epochs 20 --output small"
+        capsys,
+        "prune moe --data rows.jsonl --held_out_data other.jsonl --keep 0.5 --heal --heal_epochs 20 --output small",
     )
     original, held_out = stock("moe"), encoded(texts(12, 1))
     expected = plain_cost(original, stock("small"), held_out)
@@ -84,7 +85,7 @@ def test_healing_lowers_the_kl_and_the_cost_is_that_of_the_written_model(arch, s
 
 
 def test_contribution_is_the_summed_gate_times_norm(capsys):
-    flags = "--eval_data other.jsonl --criterion contribution --output small"
+    flags = "--held_out_data other.jsonl --criterion contribution --output small"
     run(
         capsys,
         f"prune {save_moe('moe')} --data rows.jsonl --keep 0.5 {flags}",
@@ -95,7 +96,7 @@ def test_contribution_is_the_summed_gate_times_norm(capsys):
 @pytest.mark.parametrize("arch", ["mixtral", "granitemoe"])
 @torch.no_grad()
 def test_reconstruction_removes_the_expert_whose_loss_changes_the_layer_least(arch, capsys):
-    flags = "--eval_data other.jsonl --keep 0.625 --criterion reconstruction --output small"
+    flags = "--held_out_data other.jsonl --keep 0.625 --criterion reconstruction --output small"
     run(capsys, f"prune {save_moe('moe', arch, num_hidden_layers=1)} --data rows.jsonl {flags}")
     original, documents = stock("moe"), encoded(texts(40))
 
@@ -158,7 +159,9 @@ def test_shards_are_read_a_layer_at_a_time_and_heal_as_a_model_in_memory_does(ca
 def test_an_adapter_with_masks_is_healed_against_itself(capsys):
     save_adapter("adapter", save_moe("moe"), KEPT)
     run(capsys, "export adapter --output merged")
-    facts = run(capsys, "prune adapter --data rows.jsonl --eval_data other.jsonl --keep 0.375 --heal --output small")
+    facts = run(
+        capsys, "prune adapter --data rows.jsonl --held_out_data other.jsonl --keep 0.375 --heal --output small"
+    )
     expected = plain_cost(stock("merged"), stock("small"), encoded(texts(12, 1)))
     assert facts["kl"] == pytest.approx(expected["kl"], rel=1e-3)
     assert all(set(now) < set(before) for now, before in zip(kept_in("small"), KEPT, strict=True))
@@ -178,8 +181,8 @@ def test_too_little_text_is_said_to_be(capsys, caplog):
     assert "`auto` needs more rows" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("flags", ["--heal_epochs 3", "--heal --heal_epochs 0", "--eval_data missing.jsonl"])
+@pytest.mark.parametrize("flags", ["--heal_epochs 3", "--heal --heal_epochs 0", "--held_out_data missing.jsonl"])
 def test_a_bad_option_is_named_before_weights_are_read(flags, capsys):
     Path(save_moe("moe"), "model.safetensors").unlink()
     assert main(f"prune moe --data rows.jsonl --output out {flags}".split()) == 1
-    assert ("missing.jsonl" if "eval" in flags else "`heal_epochs`") in capsys.readouterr().err
+    assert ("missing.jsonl" if "held" in flags else "`heal_epochs`") in capsys.readouterr().err
