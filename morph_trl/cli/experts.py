@@ -125,7 +125,9 @@ def _show_pruned(result: JsonDict) -> None:
         if "kl_unhealed" in result:
             print(f"  without healing: KL {result['kl_unhealed']:.3f}, perplexity {result['perplexity_unhealed']:.2f}")
         before, after = result["tokens_per_second_before"], result["tokens_per_second_after"]
-        print(f"  tokens read a second: {before:,.0f} before, {after:,.0f} after")
+        print(f"  tokens a second in this pass: {before:,.0f} before, {after:,.0f} after")
+        if result.get("cost_is_estimate"):
+            print("  No row was spare, so this is the cost of the experts that nine tenths of the rows choose.")
     show_written(result)
 
 

@@ -17,6 +17,7 @@ from morph_trl.evaluation.prompting import Ungraded
 from morph_trl.evaluation.results import Evaluation
 from morph_trl.evaluation.running import evaluate
 from morph_trl.evaluation.selection import limit_rows
+from morph_trl.fastpath.beams import check_beams
 from morph_trl.feature import FUNCTIONS
 from morph_trl.models.saved import saved_record
 from morph_trl.pipeline.eval_task import warn_of_seen_rows, with_training
@@ -102,6 +103,7 @@ def check_evaluation_options(step: Step, models: Mapping[str, ModelInfo], folder
     for key, value in step.settings.items():
         if value is not None and not isinstance(value, _OPTION_TYPES.get(key, object)):
             raise MorphError(f"`{key}` cannot be {value!r}.")
+    check_beams(options.get("num_beams", 1), models[str(step.source)].components)
     if not step.has_task:
         if verifier:
             raise MorphError("`verifier` has no effect without a `task`. Leave it out.")

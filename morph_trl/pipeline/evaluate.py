@@ -33,6 +33,7 @@ from morph_trl.evaluation.rewarded import Rewarded
 from morph_trl.evaluation.running import evaluate
 from morph_trl.evaluation.selection import limit_rows
 from morph_trl.evaluation.win_rate import DEFAULT_RUBRIC, win_rate
+from morph_trl.fastpath.beams import check_beams
 from morph_trl.models import loading
 from morph_trl.models.saved import base_of, fingerprint, saved_components, saved_record, saved_template, start_of
 from morph_trl.pipeline.eval_task import choose_task, warn_of_seen_rows
@@ -155,6 +156,7 @@ def _prepare(request: EvalRequest) -> tuple[Evaluator, list[str]]:
     tokenizers = list(map(request.tokenizer, request.models))
     if request.benchmark:
         return _on_benchmark(request, request.benchmark), _with_baseline(request, tokenizers[-1], warns=False)
+    check_beams(request.num_beams, any(map(saved_components, request.models)))
     for feature in request.features():
         feature.check(request.models)
     task = choose_task(request, tokenizers[-1])

@@ -44,6 +44,7 @@ def step_digests(step: Step, model: str | None, mined: Path | None) -> dict[str,
     model = model or settings.get("tokenizer")
     optional = {name: settings.get(key) and fingerprint(settings[key]) for key, name in OTHER_MODELS.items()}
     optional["judge"] = (judge := settings.get("judge_model")) and not settings.get("judge_url") and fingerprint(judge)
+    optional["held-out data"] = (held_out := settings.get("held_out_data")) and digest_files([held_out])
     optional["prompts"] = step.round and digest(f"{step.round.number} {step.round.validation}")
     optional["starting adapter's base"] = model and saved_digest(model)  # a redone adapter may have equal weights
     if settings.get("task") != "translation" and not settings.get("dataset_streaming"):  # those never load all rows

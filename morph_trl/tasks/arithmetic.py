@@ -36,13 +36,13 @@ class Arithmetic(QuestionTask):
     digits: int = 2
     steps: int = 1
     max_value: int | None = None
-    in_words: bool = False
+    in_words: bool | None = None  # not False, which would differ from the settings that older mining runs stored
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("digits", self.digits, high=12)
         check_count("steps", self.steps, high=8)
-        check_flag("in_words", self.in_words)
+        check_flag("in_words", self.in_words is not None and self.in_words)
         if self.max_value is not None:
             check_count("max_value", self.max_value, low=10**self.digits)
         listed = self.operators if isinstance(self.operators, str | list | tuple) else "?"
@@ -50,7 +50,7 @@ class Arithmetic(QuestionTask):
         if not symbols or not symbols <= OPERATORS.keys():
             raise MorphError(f"The task option `operators` takes one or more of + - * /, not {self.operators!r}.")
         self.operators = "".join(symbol for symbol in OPERATORS if symbol in symbols)
-        shape = (self.operators, self.digits, self.steps, self.max_value, self.in_words)
+        shape = (self.operators, self.digits, self.steps, self.max_value, bool(self.in_words))
         if self.data and shape != ("+-", 2, 1, None, False):
             raise MorphError(
                 "`in_words`, `operators`, `digits`, `steps` and `max_value` shape generated problems. "

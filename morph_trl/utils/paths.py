@@ -11,7 +11,7 @@ OTHER_MODELS = {"verifier": "verifier", "teacher_model_name_or_path": "teacher",
 PATH_OPTIONS = (
     *("output_dir", "model_name_or_path", "dataset_name", "tokenizer", "chat_template_path"),
     *("resume_from_checkpoint", "deepspeed", "fsdp_config", "accelerator_config", "data", "test_data", "config"),
-    *("judge_model", "eval_data", *OTHER_MODELS),
+    *("judge_model", "eval_data", "held_out_data", *OTHER_MODELS),
 )
 _FREE_TEXT_FLAGS = (
     *("--system_prompt", "--system-prompt", "--system", "--prompt", "--judge_rubric", "--judge-rubric"),

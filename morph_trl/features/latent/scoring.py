@@ -17,6 +17,7 @@ from morph_trl.data.masks import IGNORE
 from morph_trl.fastpath.direct import DirectBackbone
 from morph_trl.fastpath.head import Head
 from morph_trl.fastpath.kernels import use_lean_layers
+from morph_trl.fastpath.matmul import compute_dtype
 from morph_trl.fastpath.projection import trainable_backbone
 from morph_trl.fastpath.scoring import load_balancing_loss
 from morph_trl.features.latent.context import Context
@@ -24,6 +25,7 @@ from morph_trl.features.latent.loop import LatentLoop, teacher_forced, think
 from morph_trl.features.latent.wiring import check_positions, latent_loop
 from morph_trl.models.architectures import position_limit
 from morph_trl.models.common import causal_lm, head_logits, inference
+from morph_trl.models.hardware import free_memory
 from morph_trl.models.hooks import Decoder, ForwardHooks, LabelledRows
 from morph_trl.models.layouts import accept_layouts
 from morph_trl.utils.types import Model
@@ -52,7 +54,7 @@ def score_answers(
     if fast:
         use_lean_layers(lm)
     if fast and not balance_loss:  # which counts every token of every row
-        start.direct, start.compacts = trainable_backbone(lm, many_passes=True), True
+        start.direct, start.compacts = _direct_layers(lm, loop), True
     if loop and position_limit(lm.config):
         check_positions(lm.config, int(real.sum(1).max()) + loop.num_latents)
     hidden, places, latents = teacher_forced(start, loop, input_ids, real, labels)
@@ -71,6 +73,18 @@ def score_answers(
     if start.trace:
         start.trace.clear()  # its contexts refer to it, and a cycle would keep their activations alive
     return LatentOutput(loss=loss, label_mask=label_mask, latents=latents, passes=passes, **scores)
+
+
+def _direct_layers(lm: PreTrainedModel, loop: LatentLoop | None) -> DirectBackbone | None:
+    """The loop's narrow passes gain from them only with a joined copy of the weights, so there must be room for one."""
+    if not (loop and loop.num_latents):
+        return trainable_backbone(lm)
+    size = sum(weight.numel() * compute_dtype(weight).itemsize for weight in lm.base_model.parameters())
+    return (
+        trainable_backbone(lm, many_passes=True)
+        if lm.device.type == "cpu" and size <= free_memory(lm.device) / 3
+        else None
+    )
 
 
 def _plain_scores(head: Head, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:

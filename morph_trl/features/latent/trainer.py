@@ -213,7 +213,7 @@ class LatentTrainer(MorphSFTTrainer):
                 terms["result"] = results.loss()
             if args.written_weight and count:
                 prompt = output.passes[0]
-                written, terms["written"] = read_written(prompt, [self.rows.written[row] for row in rows])
+                written, terms["written"] = read_written(prompt, [self.rows.written[row] for row in rows], not results)
             if args.self_distillation_weight and count:
                 tails = torch.tensor([self.rows.tail(row, count) for row in rows], device=lm.device)
                 student = states_before_value(output.passes[-2], output.passes[-1], tails)

@@ -16,16 +16,20 @@ from morph_trl.fastpath.head import Head
 from morph_trl.features.latent.context import Context
 
 
-def read_written(prompt: Context, answers: list[list[int]]) -> tuple[Context, Tensor]:
-    """Read each row's written answer after its prompt. Returns the context, and each row's mean loss [rows]."""
+def read_written(prompt: Context, answers: list[list[int]], scores_first: bool) -> tuple[Context, Tensor]:
+    """Read each row's written answer after its prompt. Returns the context, and each row's mean loss [rows].
+
+    Without `scores_first`, the prompt's last state has another job, and does not learn the first token.
+    """
     lm, device = prompt.lm, prompt.real.device
     ids = pad_sequence([torch.tensor(answer) for answer in answers], True, -1).to(device)
     real = ids >= 0
     context = replace(prompt, routing=None, trace=[]).read_tokens(ids.clamp(min=0), real)
     context.trace = None  # which would refer to it
     hidden = torch.cat([prompt.hidden[:, -1:], context.hidden[:, :-1]], 1)
+    real = real & (scores_first | (real.cumsum(1) > 1))
     log_probs = Head().score(lm, hidden[real].to(lm.dtype), ids[real])["log_probs"]
-    return context, -log_probs.new_zeros(real.shape).masked_scatter(real, log_probs).sum(1) / real.sum(1)
+    return context, -log_probs.new_zeros(real.shape).masked_scatter(real, log_probs).sum(1) / real.sum(1).clamp(min=1)
 
 
 def states_before_value(before: Context, answer: Context, tails: Tensor) -> Tensor:

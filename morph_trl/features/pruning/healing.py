@@ -27,7 +27,8 @@ def heal(mixture: Mixture, block: Block, pruned: Stream, original: Stream, epoch
     # A tensor for each expert: the gradient of a slice would be as large as all of them.
     gate_up, down = ([_trainable(own) for own in weights] for weights in (mixture.gate_up, mixture.down))
     router, dtype = _trainable(mixture.router), mixture.down.dtype
-    rates = (gate_up, _EXPERT_RATE), (down, _EXPERT_RATE), ([router], _ROUTER_RATE)
+    # A single gate weight may be normalized to 1, and then the router's gradient is only rounding error.
+    rates = (gate_up, _EXPERT_RATE), (down, _EXPERT_RATE), ([router], _ROUTER_RATE * (mixture.layer.router.top_k > 1))
     groups = [{"params": weights, "lr": rate * _rms(weights)} for weights, rate in rates]
     optimizer = torch.optim.Adam(groups, betas=_BETAS, eps=1e-12, fused=True)
     tokens, generator = pruned.counts.nonzero()[:, 0], torch.Generator().manual_seed(seed)

@@ -1,6 +1,7 @@
 """`morph-trl prune`: draw the rows, choose the experts, heal the rest, measure the cost, and write the model."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -30,7 +31,7 @@ KEEP, HEAL_EPOCHS = 0.75, 2
 HELD_OUT_ROWS, _FEWEST_SPARE_ROWS = 64, 16
 TRIAL_TOKENS = 4096  # on which `auto` compares the criteria
 CHOICE_TOKENS = 32768  # on which experts are chosen before healing, which then reads all
-_ON_ALL_ROWS = ("saliency", "frequency", "random")  # they choose as `morph-trl experts` measures, on the same rows
+_ON_ALL_ROWS = ("saliency", "frequency", "random")  # measured as by `morph-trl experts`: its rows, its precision
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,9 @@ def prune(
     on_all_rows = not heal and len(criteria) == 1 and criteria[0] in _ON_ALL_ROWS
     sampling = {"limit": limit, "max_length": max_length, "seed": seed}
     text = _read_text(saved, task, data, held_out_data, reading, on_all_rows, **sampling)
-    with oom_advice(["lower `limit` or `max_length`", "hold the weights in 16 bits, with `dtype` bfloat16"]):
-        pruner, merging = open_pruner(saved, folder)
+    advice = ["lower `limit` or `max_length`", "hold the weights in 16 bits, with `dtype` bfloat16"]
+    with oom_advice(advice + ["leave `heal` out: it needs 20 bytes for each kept parameter of a layer"] * heal):
+        pruner, merging = open_pruner(saved, folder, cpu_in_fp32=on_all_rows)
         layer, before = pruner.experts[0], pruner.experts[0].count
         count, in_use = kept_count(layer.count, layer.router.top_k, keep), len(layer.kept)
         if count >= in_use:
@@ -85,8 +87,7 @@ def prune(
         measured = kept
         if text.rehearsal:
             measured = pruner.survey(text.rehearsal, count, criteria, seed, []).kept[criteria[0]]
-        if measured != kept:
-            logger.info("No row was spare, so the cost is that of the experts which nine tenths of the rows choose.")
+        facts |= {"cost_is_estimate": True} if measured != kept else {}
         healing = Healing(text.calibration, heal_epochs or HEAL_EPOCHS, seed) if heal else None
         found = pruner.remove(kept, text.held_out, measured, *filter(None, [healing]))
     facts |= {"healed": heal, **text.counts, **merging, "experts_before": before} | (cost_facts(found) if found else {})
@@ -118,15 +119,17 @@ def criteria_to_try(criterion: str | None, heal: object, heal_epochs: object, in
     return useful if criterion == AUTO else [criterion]
 
 
-def open_pruner(saved: Saved, folder: Path) -> tuple[LayerwisePruner | AdapterPruner, JsonDict]:
+def open_pruner(
+    saved: Saved, folder: Path, cpu_in_fp32: bool = False
+) -> tuple[LayerwisePruner | AdapterPruner, JsonDict]:
     """The pruner that suits the model, and the facts about its merge if it had one."""
     if "moe_block" in saved.components:
         return AdapterPruner(saved.load()), {}
     if not can_stream(saved):
         model, merging = load_merged(saved)
-        return LayerwisePruner(Layers(model.eval())), merging
+        return LayerwisePruner(Layers(model.eval()), cpu_in_fp32), merging
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-    return LayerwisePruner(StreamedLayers(saved, existing)), {}
+    return LayerwisePruner(StreamedLayers(saved, existing), cpu_in_fp32), {}
 
 
 def choose(
@@ -187,15 +190,18 @@ def _read_text(
     used = min(limit, total if has_spare else total - max(total // 10, 1))
     sample, counts = read(rows=rows, limit=limit if on_all_rows else used)
     seen, others = sample.sequences, np.setdiff1d(np.arange(total), sample_indices(total, used, seed))
+    held_out: list[list[int]] = []
     with warnings_only():
         if on_all_rows and used < min(limit, total):
             seen = read(rows=rows, limit=used)[0].sequences
         if held_out_data:
-            held_out = read_sample(saved, None, held_out_data, limit=HELD_OUT_ROWS, max_length=max_length, seed=seed)[
-                0
-            ].sequences
-        else:
-            held_out = read(rows=rows.select(others), limit=HELD_OUT_ROWS)[0].sequences if len(others) else []
+            own = {name: value for name, value in (reading or {}).items() if name not in ("split", "config")}
+            held_out = read(rows=read_rows(None, held_out_data, own), limit=HELD_OUT_ROWS)[0].sequences
+        elif len(others):
+            with suppress(MorphError):  # none of them is usable, which must not stop the pruning
+                held_out = read(rows=rows.select(others), limit=HELD_OUT_ROWS, reading={"skip_broken": True})[
+                    0
+                ].sequences
     known = set(map(tuple, seen))
     if not (held_out := [ids for ids in held_out if len(ids) > 1 and tuple(ids) not in known]):
         logger.warning("The cost cannot be measured: no row differs from those calibrated on. Give `held_out_data`.")

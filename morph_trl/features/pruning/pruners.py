@@ -5,7 +5,6 @@ A model's own experts are pruned a layer at a time. An adapter's are masked in t
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from time import perf_counter
 
 import numpy as np
 import torch
@@ -21,7 +20,7 @@ from morph_trl.features.pruning.mixture import Mixture
 from morph_trl.features.pruning.reconstruction import choose_greedily
 from morph_trl.features.pruning.routing import RECONSTRUCTION, Routing
 from morph_trl.features.pruning.slicing import replace_experts, required_layers
-from morph_trl.features.pruning.stream import Block, Documents, Stream
+from morph_trl.features.pruning.stream import Block, Documents, Stream, synchronized_time
 from morph_trl.models.common import causal_lm, inference
 from morph_trl.models.hardware import BF16_FROM_WIDTH, cpu_has_bf16
 from morph_trl.models.layouts import accept_layouts
@@ -44,12 +43,12 @@ class Healing:
 
 
 class LayerwisePruner:
-    def __init__(self, layers: Layers) -> None:
+    def __init__(self, layers: Layers, cpu_in_fp32: bool) -> None:
         self.layers, self.model = layers, layers.lm
         self.experts = required_layers(self.model)
         weight = self.model.get_input_embeddings().weight
-        is_wide = weight.shape[1] >= BF16_FROM_WIDTH
-        in_bf16 = weight.dtype == torch.bfloat16 and (weight.is_cuda or weight.is_cpu and is_wide and cpu_has_bf16())
+        gains = not cpu_in_fp32 and weight.shape[1] >= BF16_FROM_WIDTH and cpu_has_bf16()
+        in_bf16 = weight.dtype == torch.bfloat16 and (weight.is_cuda or weight.is_cpu and gains)
         self.dtype = torch.bfloat16 if in_bf16 else torch.float32
         accept_layouts(self.model)
 
@@ -97,8 +96,8 @@ class LayerwisePruner:
                     )
                 fitted[HEALED].mix(block, smaller)
             mixtures = {ORIGINAL: mixture, UNHEALED: mixture and _select(mixture, measured[slot]), HEALED: smaller}
-            for name, stream in read.items():
-                stream.run(block, mixtures[name])
+            for name in sorted(read, reverse=slot % 2 == 1):  # in turns, since the first is slowed by cold weights
+                read[name].run(block, mixtures[name])
             if smaller:
                 replace_experts(self.model, smaller.layer, smaller.router, smaller.gate_up, smaller.down)
         return self._costs(held_out, read)
@@ -157,10 +156,12 @@ class AdapterPruner:
         with inference(self.model):
             for name, kept in (choices | {ORIGINAL: in_use}).items():  # which leaves the masks as they were
                 set_masks(self.model, kept)
-                outputs, start = {}, perf_counter()
+                outputs, start = {}, synchronized_time(lm.device)
                 for members, input_ids, mask in padded_batches(documents, lm.device, "Measuring"):
                     with in_fp32(lm):
                         hidden = lm.base_model(input_ids=input_ids, attention_mask=mask, use_cache=False)[0]
                     outputs |= dict(zip(members, hidden, strict=True))
-                readings[name] = Reading([outputs[row] for row in range(len(documents))], perf_counter() - start)
+                readings[name] = Reading(
+                    [outputs[row] for row in range(len(documents))], synchronized_time(lm.device) - start
+                )
             return costs(lm, documents, readings)

@@ -66,21 +66,21 @@ class Stream:
 
     def attend(self, block: Block) -> None:
         """The first half of a layer."""
-        start, device = self._now(), self.hidden.device
+        start, device = synchronized_time(self.hidden.device), self.hidden.device
         for plan, x in zip(self.plans, self.hidden.split([len(plan.tokens) for plan in self.plans]), strict=True):
             rotation = self.lm.base_model.rotary_emb(x, torch.from_numpy(plan.positions).to(device)[None])
             inputs = {"position_embeddings": rotation, "attention_mask": None, "layout": TreeLayout(plan, device)}
             x.add_(block.attention(block.attention_norm(x)[None], **inputs)[0][0], alpha=block.multiplier)
-        self.seconds += self._now() - start
+        self.seconds += synchronized_time(self.hidden.device) - start
 
     def mix(self, block: Block, mixture: Mixture | None, sums: Tensor | None = None) -> None:
         """The second half, with `mixture` as its experts. `sums` gains their routing statistics."""
-        start = self._now()
+        start = synchronized_time(self.hidden.device)
         for x, counts in zip(self.hidden.split(_EXPERT_TOKENS), self.counts.split(_EXPERT_TOKENS), strict=True):
             inputs = block.mlp_norm(x)
             output = block.dense(inputs) if block.dense else mixture(inputs.float(), counts, sums)  # type: ignore[misc]
             x.add_(output, alpha=block.multiplier)
-        self.seconds += self._now() - start
+        self.seconds += synchronized_time(self.hidden.device) - start
 
     def run(self, block: Block, mixture: Mixture | None) -> None:
         self.attend(block)
@@ -90,7 +90,8 @@ class Stream:
         """After the last layer: what the head reads [tokens, hidden], for each document."""
         return [self.lm.base_model.norm(self.hidden[torch.from_numpy(path)]) for path in self.paths]
 
-    def _now(self) -> float:
-        if self.hidden.is_cuda:
-            torch.cuda.synchronize(self.hidden.device)
-        return perf_counter()
+
+def synchronized_time(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return perf_counter()

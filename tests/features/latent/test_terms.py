@@ -41,9 +41,16 @@ def test_every_step_goes_to_one_latent_in_order(steps, count):
     assert len(parts) == count and "\n".join(parts).split("\n")[:steps] == lines and all(parts[:steps])
 
 
-@pytest.mark.parametrize("bottleneck", [False, True])
-def test_the_written_and_distillation_losses_equal_those_of_each_row_alone(bottleneck, tmp_path):
-    trainer = trainer_for(tmp_path, **ALL, infonce_weight=0, max_steps=1, learning_rate=0, bottleneck=bottleneck)
+@pytest.mark.parametrize(("bottleneck", "result"), [(False, 0), (True, 0), (False, 2)])
+def test_the_written_and_distillation_losses_equal_those_of_each_row_alone(bottleneck, result, tmp_path):
+    trainer = trainer_for(
+        tmp_path,
+        **ALL | {"result_weight": result},
+        infonce_weight=0,
+        max_steps=1,
+        learning_rate=0,
+        bottleneck=bottleneck,
+    )
     trainer.train()
     lm, tokenizer, written, distances = trainer.model, trainer.processing_class, [], []
     embed = lm.get_input_embeddings()
@@ -58,15 +65,18 @@ def test_the_written_and_distillation_losses_equal_those_of_each_row_alone(bottl
     for prompt, row in zip(trainer.rows.prompts, ROWS, strict=True):
         first, _, closing = row["answer"].split("\n")  # the last step is dropped
         answer = [*tokenizer.encode(f" {first}\n{closing}"), tokenizer.eos_token_id]
-        written.append(cross_entropy(run(prompt, answer)[0][len(prompt) - 1 : -1], torch.tensor(answer)))
+        skipped = bool(result)  # the prompt's last state then holds the first result
+        written.append(
+            cross_entropy(run(prompt, answer)[0][len(prompt) - 1 + skipped : -1], torch.tensor(answer[skipped:]))
+        )
         teacher = run(prompt, tokenizer.encode(f" {first}\n####"))[1]
         context = [*[prompt] * (not bottleneck), plain_logits(lm, prompt, [])[1]]
         student = run(*context, tokenizer.encode(" ####"))[1]
         distances.append((smooth_l1_loss(student, teacher, reduction="none").mean(1) / teacher.std(1)).mean())
     for name, values in (("written_loss", written), ("self_distillation_loss", distances)):
         assert logged(trainer, name) == pytest.approx([torch.stack(values).mean().item()], rel=1e-4)
-    parts = [logged(trainer, f"{name}_loss")[0] for name in ("lm", "step", "written", "self_distillation", "result")]
-    assert logged(trainer, "loss") == pytest.approx([sum(parts[:3]) + 5 * parts[3] + 2 * parts[4]], rel=1e-4)
+    parts = [sum(logged(trainer, f"{name}_loss")) for name in ("lm", "step", "written", "self_distillation", "result")]
+    assert logged(trainer, "loss") == pytest.approx([sum(parts[:3]) + 5 * parts[3] + result * parts[4]], rel=1e-4)
 
 
 @pytest.mark.parametrize(
