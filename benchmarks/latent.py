@@ -62,7 +62,7 @@ TASKS = {
     "words": Setup("arithmetic/latent_words", ("direct", "latent"), (1e-3,), (0,), {1: 8, 64: 64}),
     "gsm8k": Setup("gsm8k/latent", ("direct", "latent"), (5e-4,), (0,), {1: 8, 64: 64}),
 }
-_NO_TERMS = {"step_weight": 0.0, "result_weight": 0.0, "forcing_steps": 0.0}
+_NO_TERMS = {"step_weight": 0.0, "result_weight": 0.0}
 _SELF_DISTILLATION = {"written_weight": 1.0, "self_distillation_weight": 10.0}
 _INFONCE = {"infonce_weight": 0.3, "latent_target": "steps", "target_encoder": "written"}
 METHODS: dict[str, dict[str, Any]] = {
@@ -73,7 +73,6 @@ METHODS: dict[str, dict[str, Any]] = {
     # Ablations
     "no-terms": _NO_TERMS,
     "result": _NO_TERMS | {"result_weight": 1.0},
-    "forced-result": _NO_TERMS | {"result_weight": 1.0, "forcing_steps": 0.85},
     "self-distillation": _NO_TERMS | _SELF_DISTILLATION,
     "infonce": _NO_TERMS | _INFONCE,
     "all-terms": {"step_weight": 1.0, "result_weight": 1.0} | _SELF_DISTILLATION | _INFONCE,

@@ -34,8 +34,6 @@ class LatentConfig(MorphSFTConfig):
             the solutions. By default the starting model, without its adapter.
         step_weight: The weight of the loss of a decoder that recovers step k from latent k. 0 turns it off.
         result_weight: The weight of the loss of the model's own head on step k's last number, read before latent k.
-        forcing_steps: Optimizer steps in which the latents are those numbers' embeddings: wholly for the first half,
-            and then less and less. Below 1, a fraction of the run.
         written_weight: The weight of the loss on the written steps, which the model learns beside the latent ones.
         self_distillation_weight: The weight of the distance between the two forms' states before the final value.
         pause_tokens: A control: the latents are learned constants, which add positions and carry nothing over.
@@ -55,9 +53,6 @@ class LatentConfig(MorphSFTConfig):
     target_encoder: str | None = _option(None, "The saved model that encodes those targets. Default: the starting one.")
     step_weight: float = _option(0.0, "The weight of a decoder's loss on recovering step k from latent k. 0 is off.")
     result_weight: float = _option(0.0, "The weight of the head's loss on step k's last number, before latent k.")
-    forcing_steps: float = _option(
-        0.0, "Feed in those numbers' embeddings for this many steps. Below 1: a share of all."
-    )
     written_weight: float = _option(0.0, "The weight of the loss on the written steps, learned beside the latents.")
     self_distillation_weight: float = _option(0.0, "The weight of the distance from the written form's states (CODI).")
     pause_tokens: bool = _option(False, "A control: the latents are learned constants.")
@@ -89,11 +84,6 @@ class LatentConfig(MorphSFTConfig):
         length = self.curriculum_steps * total if self.curriculum_steps < 1 else self.curriculum_steps
         return self.num_latents if step >= length else int(step * self.num_latents / length)
 
-    def forced_at(self, step: int, total: int) -> float | None:
-        """The share of a latent that is its result's embedding at that step. None without teacher forcing."""
-        length = self.forcing_steps * total if self.forcing_steps < 1 else self.forcing_steps
-        return min(max(2 - 2 * step / length, 0.0), 1.0) if length else None
-
     def _check_numbers(self) -> None:
         minimums = {"num_latents": 0, "num_negatives": 1, "max_prompt_length": SHORTEST_PROMPT, "max_answer_length": 1}
         for name, low in minimums.items():
@@ -101,7 +91,7 @@ class LatentConfig(MorphSFTConfig):
                 raise MorphError(f"`{name}` must be a whole number of at least {low}, not {value!r}.")
         if self.num_latents > MOST_LATENTS:
             raise MorphError(f"`num_latents` can be {MOST_LATENTS} at most, not {self.num_latents}.")
-        for name in ("infonce_weight", "infonce_temperature", "curriculum_steps", "forcing_steps", *_STEP_TERMS):
+        for name in ("infonce_weight", "infonce_temperature", "curriculum_steps", *_STEP_TERMS):
             if type(value := getattr(self, name)) not in (int, float) or not 0 <= value < math.inf:
                 raise MorphError(f"`{name}` must be a number from 0, not {value!r}.")
         if not self.infonce_temperature:
@@ -136,8 +126,6 @@ class LatentConfig(MorphSFTConfig):
             raise MorphError(
                 "Pause tokens hold nothing of a row. Turn off `step_weight`, `infonce_weight`, `bottleneck`."
             )
-        if self.forcing_steps and not self.result_weight:
-            raise MorphError("`forcing_steps` needs a `result_weight`, or nothing learns to make the forced latents.")
         if self.pause_tokens and self.result_weight:
             raise MorphError("Pause tokens are not made from hidden states. Turn off `result_weight`.")
         conflicts = {

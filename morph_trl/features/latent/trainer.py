@@ -6,7 +6,7 @@ the written steps, and the optimizer is not reset between stages. The terms are 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, cast
 
@@ -21,7 +21,7 @@ from morph_trl.fastpath.backbone import unsupported_reason
 from morph_trl.feature import Loss, Rows
 from morph_trl.features.latent.config import LatentConfig, refuse
 from morph_trl.features.latent.loop import LATENT_FILE, LatentLoop, saved_loop
-from morph_trl.features.latent.results import Results
+from morph_trl.features.latent.results import result_loss
 from morph_trl.features.latent.rows import LatentCollator, LatentRows, latent_labels
 from morph_trl.features.latent.scoring import SFT_HEAD, answer_fused_calls
 from morph_trl.features.latent.targets import TargetBank, similarities
@@ -179,24 +179,21 @@ class LatentTrainer(MorphSFTTrainer):
         """TRL's loss, and in training the other terms too. An evaluation's loss stays comparable with SFT's."""
         outputs: list[ModelOutput] = []
         batch = {name: value for name, value in inputs.items() if name != "row"}
-        rows, results = inputs["row"].tolist(), None
-        with ExitStack() as hooks:
-            hooks.enter_context(model.register_forward_hook(lambda _, __, output: outputs.append(output)))
-            if self.model.training and self.args.result_weight and self.loop and self.loop.num_latents:
-                labels = latent_labels(self.rows.results, rows, self.loop.num_latents).to(inputs["labels"].device)
-                forced = self.args.forced_at(self.state.global_step, self.state.max_steps)
-                results = Results(causal_lm(self.model), labels, forced)
-                hooks.enter_context(self.loop.register_forward_hook(results))
+        states: list[Tensor] = []  # from which the loop makes each latent
+        with (
+            model.register_forward_hook(lambda _, __, output: outputs.append(output)),
+            self.loop.register_forward_pre_hook(lambda _, args: states.append(args[0])) if self.loop else nullcontext(),
+        ):
             loss = cast(Tensor, super().compute_loss(model, dict(batch), False, num_items_in_batch))
         if self.model.training:
-            loss = loss + self._other_terms(outputs[0], results, rows, num_items_in_batch is not None)
+            loss = loss + self._other_terms(outputs[0], states, inputs["row"].tolist(), num_items_in_batch is not None)
         if not return_outputs:
             return loss
         with torch.no_grad():  # TRL would leave out the labels, which say where the prompt ends
             return loss, model(**batch)
 
     def _other_terms(
-        self, output: ModelOutput, results: Results | None, rows: list[int], accumulating: bool
+        self, output: ModelOutput, states: list[Tensor], rows: list[int], accumulating: bool
     ) -> Tensor | float:
         """The batch's share of the weighted terms. Logs each loss, and the similarities that show a collapse."""
         args, latents, lm = self.args, output.latents, causal_lm(self.model)
@@ -209,11 +206,14 @@ class LatentTrainer(MorphSFTTrainer):
                 labels = latent_labels(self.rows.steps, rows, count).to(lm.device)
                 losses, right = self.loop.decoder.loss(lm, latents, labels)
                 terms["step"], metrics["step_accuracy"] = losses.mean(1), right.flatten()
-            if results:
-                terms["result"] = results.loss()
+            if args.result_weight and count:
+                labels = latent_labels(self.rows.results, rows, count).to(lm.device)
+                terms["result"] = result_loss(lm, torch.cat(states, 1), labels)
             if args.written_weight and count:
                 prompt = output.passes[0]
-                written, terms["written"] = read_written(prompt, [self.rows.written[row] for row in rows], not results)
+                written, terms["written"] = read_written(
+                    prompt, [self.rows.written[row] for row in rows], not args.result_weight
+                )
             if args.self_distillation_weight and count:
                 tails = torch.tensor([self.rows.tail(row, count) for row in rows], device=lm.device)
                 student = states_before_value(output.passes[-2], output.passes[-1], tails)
@@ -240,11 +240,6 @@ class LatentTrainer(MorphSFTTrainer):
             logger.warning(
                 f"The model is from before the end of the curriculum: it runs {self.loop.num_latents} of "
                 f"{self.args.num_latents} latents, and writes the other steps. Lower `curriculum_steps`, or train on."
-            )
-        elif self.args.forced_at(self.state.global_step - 1, self.state.max_steps):
-            logger.warning(
-                "Training ended while the latents were still forced, so the model has not learned to rely on its own. "
-                "Lower `forcing_steps`, or train on."
             )
         return result
 
