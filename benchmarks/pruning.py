@@ -26,7 +26,7 @@ from morph_trl.evaluation.files import check_output, write_output
 from morph_trl.export.merge import Saved, check_folder, write_model
 from morph_trl.features.pruning.calibration import read_sample
 from morph_trl.features.pruning.cost import HEALED, Cost
-from morph_trl.features.pruning.one_shot import CHOICE_TOKENS, HEAL_EPOCHS, choose, criteria_to_try, open_pruner
+from morph_trl.features.pruning.one_shot import CHOICE_TOKENS, choose, criteria_to_try, open_pruner
 from morph_trl.features.pruning.pruners import Healing
 from morph_trl.features.pruning.slicing import check_prunable, kept_count
 from morph_trl.features.pruning.stream import Documents
@@ -43,13 +43,15 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     parser.add_argument("--calibration", nargs="+", required=True, metavar="DATA", help="drawn from in turn")
     parser.add_argument("--held_out", nargs="+", required=True, metavar="DATA", help="less any calibration document")
     parser.add_argument("--other_domain", nargs="+", metavar="DATA", help="text of a kind that calibration lacks")
-    parser.add_argument("--calibration_tokens", type=int, default=100_000)
+    parser.add_argument("--calibration_tokens", type=int, default=120_000)
     parser.add_argument("--held_out_tokens", type=int, default=20_200, help="and a fifth as many of the other domain")
     parser.add_argument("--max_length", type=int, default=192, help="tokens of a document")
     parser.add_argument("--check_rows", type=int, default=4, help="documents that go through stock Transformers")
     parser.add_argument("--keep", type=float, default=0.75)
     parser.add_argument("--criterion", default="auto")
-    parser.add_argument("--heal_epochs", type=int, default=HEAL_EPOCHS)
+    parser.add_argument(
+        "--heal_epochs", type=int, default=1, help="for the time, more documents are better than more epochs"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--save", type=Path, metavar="DIR", help="keep the pruned model here")
     parser.add_argument("--output", type=Path, help="write every figure as JSON")

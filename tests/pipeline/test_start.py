@@ -92,6 +92,25 @@ def test_a_pipeline_prunes_in_training_and_after_it_and_shows_the_routing():
     assert main(["run", "r.yaml"]) == 0 and Path("output/r/3-prune/model.safetensors").is_file()
 
 
+def test_a_pipeline_heals_distils_from_the_unpruned_model_and_searches_beams(capsys):
+    Path("other.jsonl").write_text('{"text": "three little cats"}\n{"text": "once upon a time"}')
+    stages = [
+        {"sft": {"name": "whole"}},
+        {"prune": {"keep": 0.5, "heal": True, "held_out_data": "other.jsonl"}},
+        {"distill": {"teacher_model_name_or_path": "whole", "teacher_top_logits": 8}},
+        {"eval": {"num_beams": 2}},
+    ]
+    assert command("run", MOE | TASK | {"stages": stages, "max_new_tokens": 3}) == 0
+    healed, student = (AutoModelForCausalLM.from_pretrained(f"output/r/{name}") for name in ("2-prune", "3-distill"))
+    assert student.config.num_local_experts == 2 and not student.lm_head.weight.equal(healed.lm_head.weight)
+    assert "kl unhealed" in Path("output/r/report.html").read_text().replace("_", " ")
+
+    Path("other.jsonl").write_text('{"text": "she said hello"}\n{"text": "once upon a time"}')
+    capsys.readouterr()
+    assert main(["run", "r.yaml", "--json"]) == 0
+    assert [stage["skipped"] for stage in json.loads(capsys.readouterr().out)["stages"]][:2] == [True, False]
+
+
 @pytest.mark.parametrize(
     ("words", "data"),
     [

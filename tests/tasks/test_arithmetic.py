@@ -5,6 +5,7 @@ import pytest
 import sympy
 
 from morph_trl import get_task
+from morph_trl.evaluation.mining import _grading_options
 from morph_trl.utils.errors import MorphError
 
 
@@ -123,6 +124,10 @@ def test_no_step_passes_max_value(operators, digits, most):
     results = [int(value) for text in texts for value in re.findall(r"= (-?\d+)", text)]
     assert len(results) == 1000 and min(results) >= 0 and max(results) == most
     assert all(f" {symbol} " in "".join(texts) for symbol in operators)
+
+
+def test_the_defaults_add_no_setting_that_a_released_mining_run_lacks():
+    assert not {"in_words", "max_value"} & _grading_options(get_task("arithmetic")).keys()
 
 
 def test_a_word_problem_tells_the_same_sum_and_has_its_answer():

@@ -21,6 +21,7 @@ from morph_trl.models.hub_kernels import without_hub_kernels
 from morph_trl.models.loading import load_weights
 from morph_trl.models.quantization import stored_quantization
 from morph_trl.models.saved import find_file, saved_features
+from morph_trl.utils.types import Kwargs
 
 _LAYERS = "model.layers"  # in every supported architecture
 
@@ -49,7 +50,7 @@ class StreamedLayers(Layers):
     """
 
     def __init__(self, saved: Saved, spill_to: Path) -> None:
-        options = {"dtype": saved.dtype, "trust_remote_code": saved.trust_remote_code}
+        options: Kwargs = {"dtype": saved.dtype, "trust_remote_code": saved.trust_remote_code}
         super().__init__(load_weights(saved.path, saved.tokenizer, device_map={"": "meta"}, **options).eval())
         self.spill_to, self._config, self._files = spill_to, copy.deepcopy(self.lm.config), _weight_files(saved.path)
         self._finished: dict[str, Tensor] = {}
@@ -62,7 +63,7 @@ class StreamedLayers(Layers):
 
     def _load_with_only(self, index: int) -> PreTrainedModel:
         """A model whose one layer is this one. Transformers converts its tensors from their layout on disk."""
-        config, own, tensors = copy.deepcopy(self._config), f"{_LAYERS}.{index}.", {}
+        config, own, tensors = copy.deepcopy(self._config), f"{_LAYERS}.{index}.", dict[str, Tensor]()
         config.num_hidden_layers = 1
         if hasattr(config, "mlp_only_layers"):  # Qwen3-MoE chooses its dense layers by their index
             is_sparse = hasattr(self.lm.base_model.layers[index].mlp, "experts")

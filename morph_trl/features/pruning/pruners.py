@@ -156,7 +156,7 @@ class AdapterPruner:
         with inference(self.model):
             for name, kept in (choices | {ORIGINAL: in_use}).items():  # which leaves the masks as they were
                 set_masks(self.model, kept)
-                outputs, start = {}, synchronized_time(lm.device)
+                outputs, start = dict[int, Tensor](), synchronized_time(lm.device)
                 for members, input_ids, mask in padded_batches(documents, lm.device, "Measuring"):
                     with in_fp32(lm):
                         hidden = lm.base_model(input_ids=input_ids, attention_mask=mask, use_cache=False)[0]

@@ -75,7 +75,9 @@ def test_the_written_and_distillation_losses_equal_those_of_each_row_alone(bottl
         distances.append((smooth_l1_loss(student, teacher, reduction="none").mean(1) / teacher.std(1)).mean())
     for name, values in (("written_loss", written), ("self_distillation_loss", distances)):
         assert logged(trainer, name) == pytest.approx([torch.stack(values).mean().item()], rel=1e-4)
-    parts = [sum(logged(trainer, f"{name}_loss")) for name in ("lm", "step", "written", "self_distillation", "result")]
+    parts = [
+        logged(trainer, f"{name}_loss")[0] or 0 for name in ("lm", "step", "written", "self_distillation", "result")
+    ]
     assert logged(trainer, "loss") == pytest.approx([sum(parts[:3]) + 5 * parts[3] + result * parts[4]], rel=1e-4)
 
 
