@@ -72,6 +72,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "written": _NO_TERMS | {"num_latents": 0, "answer_only": False},
     # Ablations
     "no-terms": _NO_TERMS,
+    "step": _NO_TERMS | {"step_weight": 1.0},
     "result": _NO_TERMS | {"result_weight": 1.0},
     "self-distillation": _NO_TERMS | _SELF_DISTILLATION,
     "infonce": _NO_TERMS | _INFONCE,

@@ -9,6 +9,7 @@ task_options: {digits: 1, steps: 6, operators: "+-*", max_value: 20, train_size:
 num_latents: 6
 answer_only: true
 step_weight: 1.0
+result_weight: 1.0
 infonce_weight: 0.0
 muon: true
 learning_rate: 1.0e-2

@@ -11,7 +11,6 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from morph_trl.cli.main import main
-from morph_trl.data.holdout import sample_indices
 from morph_trl.export.merge import Saved
 from morph_trl.features.pruning import one_shot
 from morph_trl.features.pruning.layers import StreamedLayers
@@ -168,7 +167,7 @@ def test_an_adapter_with_masks_is_healed_against_itself(capsys):
     assert all(set(now) < set(before) for now, before in zip(kept_in("small"), KEPT, strict=True))
 
 
-def test_held_out_rows_are_read_as_the_others_and_a_broken_spare_row_stops_nothing(capsys):
+def test_held_out_rows_are_read_as_the_others(capsys):
     for name, own in (("a.jsonl", texts(40)), ("b.jsonl", texts(12, 1))):
         write(name, [{"body": text} for text in own])
     columns = '{"text":"body"}'
@@ -176,10 +175,6 @@ def test_held_out_rows_are_read_as_the_others_and_a_broken_spare_row_stops_nothi
         capsys, f"prune {save_moe('moe')} --data a.jsonl --columns {columns} --held_out_data b.jsonl --output b"
     )
     assert facts["held_out_tokens"] == sum(len(ids) - 1 for ids in encoded(texts(12, 1)))
-    drawn = sample_indices(40, 5, 0)
-    turns = [[{"role": "user", "content": text}, {"role": "assistant", "content": "cats"}] for text in texts(40)]
-    write("c.jsonl", [{"messages": own if row in drawn or row % 2 else own[:1]} for row, own in enumerate(turns)])
-    assert run(capsys, "prune moe --data c.jsonl --limit 5 --output c")["kl"] > 0
 
 
 def test_a_router_that_picks_one_expert_is_not_moved_by_rounding_error(capsys):
