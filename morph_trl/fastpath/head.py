@@ -51,7 +51,7 @@ class Head:
             and not (torch.is_grad_enabled() and self.entropy_needs_grad)
         )
         dtype = torch.float32 if self.in_fp32 else compute_dtype(weight)
-        if one_pass and (dtype == torch.float32 or (dtype == torch.bfloat16 and not weight.requires_grad)):
+        if one_pass and dtype in (torch.float32, torch.bfloat16):
             with torch.autocast(device, enabled=False):
                 scaled = hidden.float() * (scale / self.temperature)
                 values = _OnePass.apply(scaled, weight, targets, self.outputs, dtype)
@@ -85,6 +85,7 @@ class _OnePass(torch.autograd.Function):
         log_probs, entropy, is_top1, gradient = (torch.cat(parts)[: len(hidden)] for parts in zip(*tiles, strict=True))
         mean_logits = hidden @ weight.mean(0).float() if "mean_logits" in outputs else None
         ctx.save_for_backward(gradient, *(hidden, weight, targets, log_probs) if ctx.needs_input_grad[1] else ())
+        ctx.dtype = dtype
         ctx.mark_non_differentiable(*(x for x in (entropy, mean_logits, is_top1) if x is not None))
         return log_probs, entropy, None, mean_logits, is_top1
 
@@ -92,17 +93,22 @@ class _OnePass(torch.autograd.Function):
     def backward(ctx: AutogradContext, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         gradient, *trained = ctx.saved_tensors
         d_hidden = gradient * upstream.unsqueeze(1) if ctx.needs_input_grad[0] else None
-        return d_hidden, _weight_gradient(upstream, *trained) if trained else None, None, None, None
+        return d_hidden, _weight_gradient(ctx.dtype, upstream, *trained) if trained else None, None, None, None
 
 
-def _weight_gradient(upstream: Tensor, hidden: Tensor, weight: Tensor, targets: Tensor, log_probs: Tensor) -> Tensor:
+def _weight_gradient(
+    dtype: torch.dtype, upstream: Tensor, hidden: Tensor, weight: Tensor, targets: Tensor, log_probs: Tensor
+) -> Tensor:
     """d log p(y) / d W[v] = (1 if v is y, else 0, minus p(v)) h."""
     weight, weighted = weight.float(), hidden * upstream.unsqueeze(1)
     log_total = torch.linalg.vecdot(hidden, weight[targets]) - log_probs
     gradient = torch.zeros_like(weight).index_add_(0, targets, weighted)
-    for h, shift, w in zip(*(x.split(_TILE_TOKENS) for x in (hidden, log_total, weighted)), strict=True):
+    rows = (
+        pad(x, (0, 0, 0, padding(len(x), dtype))) for x in (hidden.to(dtype), log_total[:, None], weighted.to(dtype))
+    )
+    for h, shift, w in zip(*(x.split(_TILE_TOKENS) for x in rows), strict=True):
         for tile, out in zip(weight.split(_TILE_VOCABULARY), gradient.split(_TILE_VOCABULARY), strict=True):
-            out.addmm_((h @ tile.T).sub_(shift.unsqueeze(1)).exp_().T, w, alpha=-1)
+            out -= linear(h, tile.to(dtype)).float().sub_(shift).exp_().to(dtype).T @ w
     return gradient
 
 

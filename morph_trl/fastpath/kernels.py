@@ -16,19 +16,21 @@ from transformers import PreTrainedModel
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
+from morph_trl.fastpath.experts import experts_forward
 from morph_trl.models.architectures import KNOWN
 from morph_trl.models.common import AutogradContext
 
 Linear: TypeAlias = nn.Linear | Conv1D | LoraLinear
 # By name, since importing bitsandbytes takes seconds.
 _LINEAR_4_BIT, _LORA_4_BIT = "bitsandbytes.nn.modules.Linear4bit", "peft.tuners.lora.bnb.Linear4bit"
-_NORMS, _MLPS = (
-    {name for known in KNOWN.values() for name in known.llama_like if name.endswith(kind)} for kind in ("Norm", "MLP")
+_NORMS, _MLPS, _EXPERTS = (
+    {name for known in KNOWN.values() for name in known.llama_like if name.endswith(kind)}
+    for kind in ("Norm", "MLP", "Experts")
 )
 
 
 def use_lean_layers(lm: PreTrainedModel) -> None:
-    """Replace the `forward` of each LoRA layer, norm and MLP that has a leaner version here.
+    """Replace the `forward` of each LoRA layer, norm, MLP and layer of experts that has a leaner version here.
 
     Call it before each use: Transformers resets the norms whenever a pretrained model switches between train and eval.
     """
@@ -42,6 +44,8 @@ def use_lean_layers(lm: PreTrainedModel) -> None:
             forward = _norm_forward
         elif type(module).__name__ in _MLPS and module.config.hidden_act == "silu":
             forward = _mlp_forward
+        elif type(module).__name__ in _EXPERTS and module.config.hidden_act == "silu":
+            forward = experts_forward
         else:
             continue
         module.forward = MethodType(forward, module)
@@ -51,7 +55,7 @@ def has_foreign_forward(module: nn.Module) -> bool:
     """Whether something other than `use_lean_layers` has replaced `module.forward`."""
     patch = vars(module).get("forward")
     unpatched = patch is None or getattr(patch, "__func__", None) is type(module).forward
-    return not unpatched and getattr(patch, "__module__", None) != __name__
+    return not unpatched and getattr(patch, "__module__", None) not in (__name__, experts_forward.__module__)
 
 
 def _applies(*tensors: Tensor) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from morph_trl.data.masks import IGNORE
@@ -161,7 +161,7 @@ def score_batch(
         result[name] = flat.index_put((torch.cat(places),), values).unflatten(0, (-1, width))
     if balance_loss:
         routed = bool(router_logits[0])  # a dense Granite 4 has the config of a mixture of experts, and no router
-        result["aux_loss"] = load_balancing_loss(config, router_logits) if routed else torch.zeros((), device=device)
+        result["aux_loss"] = load_balancing_loss(lm, router_logits) if routed else torch.zeros((), device=device)
     if idle_rows and torch.is_grad_enabled() and not result["log_probs"].requires_grad:
         # The optimizer's moments decay on a zero gradient but not on a missing one, and DDP waits for every gradient.
         unused = {p for name in towers(lm) for p in lm.base_model.get_submodule(name).parameters()}
@@ -170,10 +170,16 @@ def score_batch(
     return result
 
 
-def load_balancing_loss(config: PreTrainedConfig, router_logits: Sequence[Sequence[Tensor]]) -> Tensor:
-    """The experts' auxiliary loss over several passes, from each pass's logits [tokens, experts] of each layer."""
+def load_balancing_loss(lm: PreTrainedModel, router_logits: Sequence[Sequence[Tensor]]) -> Tensor:
+    """The experts' auxiliary loss over several passes, from each pass's logits [tokens, experts] of each layer.
+
+    Transformers pools the layers, so one layer's favourite expert is offset by another's. `lm.balances_each_layer`
+    takes the mean of the layers' own losses.
+    """
     layers = tuple(torch.cat(layer) for layer in zip(*router_logits, strict=True))
-    return load_balancing_loss_func(layers, layers[0].shape[-1], config.num_experts_per_tok)
+    pools = [(layer,) for layer in layers] if getattr(lm, "balances_each_layer", False) else [layers]
+    count, top_k = layers[0].shape[-1], lm.config.get_text_config().num_experts_per_tok
+    return torch.stack([load_balancing_loss_func(pool, count, top_k) for pool in pools]).mean()
 
 
 def _score_pass(

@@ -24,7 +24,8 @@ class Architecture:
         absolute_positions: Learned position embeddings, so `max_position_embeddings` is a hard limit and shifting a row
             changes its logits. Rotary embeddings see only distances.
         fan_in_fan_out: Linear layers are `Conv1D`, for which LoRA needs the option of this name.
-        llama_like: Names of the norm and MLP classes that compute what Llama's do, and so can use `fastpath.kernels`.
+        llama_like: Names of the norm, MLP and expert classes that compute what Llama's and Mixtral's do, and so can use
+            `fastpath.kernels`.
         llama_layers: Its whole decoder layer is Llama's, but for the differences that `fastpath.direct` knows.
         expert_count_field: The config's field for the number of routed experts in a layer. Experts can be observed and
             pruned only where this is set.
@@ -72,31 +73,42 @@ KNOWN = {
     "granite": Architecture(fast_path=True, llama_like=("GraniteRMSNorm", "GraniteMLP"), llama_layers=True),
     "granitemoe": Architecture(
         fast_path=True,
-        llama_like=("GraniteMoeRMSNorm",),
+        llama_like=("GraniteMoeRMSNorm", "GraniteMoeExperts"),
         expert_count_field="num_local_experts",
         mlp="block_sparse_moe",
         router="router",
     ),
     "granitemoehybrid": Architecture(
-        scoring_only=True, mixer="mamba", llama_like=("GraniteMoeHybridRMSNorm",), bypassed=("mamba.out_proj",)
+        scoring_only=True,
+        mixer="mamba",
+        llama_like=("GraniteMoeHybridRMSNorm", "GraniteMoeHybridExperts"),
+        bypassed=("mamba.out_proj",),
     ),
     "lfm2": replace(_LFM2, llama_like=("Lfm2RMSNorm",)),
     "lfm2_moe": replace(_LFM2, llama_like=("Lfm2MoeRMSNorm",)),
     "llama": Architecture(fast_path=True, llama_like=("LlamaRMSNorm", "LlamaMLP"), llama_layers=True),
     "mistral": Architecture(fast_path=True, llama_like=("MistralRMSNorm", "MistralMLP"), llama_layers=True),
     "mixtral": Architecture(
-        fast_path=True, llama_like=("MixtralRMSNorm",), expert_count_field="num_local_experts", lora_on_experts=True
+        fast_path=True,
+        llama_like=("MixtralRMSNorm", "MixtralExperts"),
+        expert_count_field="num_local_experts",
+        lora_on_experts=True,
     ),
     "nemotron_h": Architecture(ollama_renderer=True),
     "olmo2": Architecture(fast_path=True),
-    "olmoe": Architecture(fast_path=True, expert_count_field="num_experts", lora_on_experts=True),
+    "olmoe": Architecture(
+        fast_path=True, llama_like=("OlmoeExperts",), expert_count_field="num_experts", lora_on_experts=True
+    ),
     "phi3": Architecture(fast_path=True, llama_like=("Phi3RMSNorm",)),
     "qwen2": Architecture(fast_path=True, llama_like=("Qwen2RMSNorm", "Qwen2MLP"), llama_layers=True),
     "qwen3": Architecture(fast_path=True, llama_like=("Qwen3RMSNorm", "Qwen3MLP"), llama_layers=True),
     "qwen3_5_moe_text": _QWEN3_5,
     "qwen3_5_text": _QWEN3_5,
     "qwen3_moe": Architecture(
-        fast_path=True, llama_like=("Qwen3MoeRMSNorm",), expert_count_field="num_experts", lora_on_experts=True
+        fast_path=True,
+        llama_like=("Qwen3MoeRMSNorm", "Qwen3MoeExperts"),
+        expert_count_field="num_experts",
+        lora_on_experts=True,
     ),
     "smollm3": Architecture(fast_path=True, llama_like=("SmolLM3RMSNorm", "SmolLM3MLP"), llama_layers=True),
 }

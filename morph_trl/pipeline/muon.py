@@ -1,8 +1,8 @@
 """Muon (Jordan et al., 2024): momentum, then each matrix's update is replaced by a nearby orthogonal matrix.
 
 Updates are scaled to the size of AdamW's (Liu et al., 2025, "Muon is Scalable for LLM Training"), so one learning rate
-serves both. `torch.optim.Muon` takes neither stacked experts nor the other parameters, and computes in bf16, which
-most CPUs emulate slowly.
+serves both. `torch.optim.Muon` takes neither stacked experts nor the other parameters, and always computes in bf16,
+which most CPUs emulate slowly. This one does only if the run's products are in bf16.
 """
 
 import torch
@@ -15,22 +15,24 @@ _MOMENTUM = 0.95
 _ADAMW_RMS = 0.2
 
 
-def orthogonalize(matrices: Tensor) -> Tensor:
+def orthogonalize(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Newton-Schulz: keep the singular vectors, and move the singular values near 1. Shape [..., rows, columns]."""
     if matrices.shape[-2] > matrices.shape[-1]:
-        return orthogonalize(matrices.mT).mT
+        return orthogonalize(matrices.mT, dtype).mT
     a, b, c = _POLYNOMIAL
-    x = matrices / matrices.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-12)
+    x = (matrices / matrices.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-12)).to(dtype)
+    x = x.reshape(-1, *x.shape[-2:])
     for _ in range(_ITERATIONS):
         gram = x @ x.mT
-        x = a * x + (b * gram + c * gram @ gram) @ x
-    return x
+        x = x.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.view(matrices.shape)
 
 
 class Muon(torch.optim.AdamW):
     """Muon for the layers' matrices. AdamW for embeddings, the head, routers, norms and biases."""
 
     def __init__(self, model: PreTrainedModel, args: TrainingArguments) -> None:
+        self.dtype = torch.bfloat16 if args.bf16 else torch.float32
         tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
         outer = {module.weight for module in (*tables, model.get_output_embeddings())}
         groups: dict[tuple[bool, bool], list[Tensor]] = {}
@@ -61,7 +63,7 @@ class Muon(torch.optim.AdamW):
         # AdamW's `load_state_dict` expects a `step` in every state.
         state = self.state[weight] = self.state[weight] or {"step": 0, "momentum": torch.zeros_like(weight)}
         state["momentum"].lerp_(grad, 1 - _MOMENTUM)
-        update = orthogonalize(grad.lerp(state["momentum"], _MOMENTUM))
+        update = orthogonalize(grad.lerp(state["momentum"], _MOMENTUM), self.dtype)
         # Skip experts that got no token: their decaying momentum would be scaled up to a full step.
         update *= grad.any(dim=(-2, -1), keepdim=True)
         weight.mul_(1 - rate * decay).add_(update, alpha=-rate * _ADAMW_RMS * max(weight.shape[-2:]) ** 0.5)

@@ -36,7 +36,10 @@ class MorphArguments:
     )
     bf16: bool | None = field(
         default=None,
-        metadata={"help": "Default: on for a GPU with native bf16, and for plain LoRA on a CPU with it.", **_SWITCH},
+        metadata={
+            "help": "Default: on for a GPU with native bf16, and for plain LoRA or SFT on a CPU with it.",
+            **_SWITCH,
+        },
     )
     fp16: bool | None = field(
         default=None,

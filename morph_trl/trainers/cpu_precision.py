@@ -15,13 +15,16 @@ from morph_trl.models.setup import adapter_of, resume_checkpoint
 from morph_trl.utils.logging import logger
 from morph_trl.utils.types import Kwargs
 
+_FULL_SFT_FROM_WIDTH = 256  # lower than for LoRA, as the weights' gradients are products too
+
 
 def settle_cpu_precision(init_kwargs: Kwargs, run: RunSetup, config: PreTrainedConfig) -> None:
     """Choose for one trainer, if the user left it open. Another trainer may have had the same `args`."""
     args = init_kwargs["args"]
     if not (getattr(args, "may_use_cpu_bf16", False) and cpu_has_bf16()):
         return
-    args.bf16 = gains_from_bf16(config) and _is_plain_lora(init_kwargs, run) and not _keeps_fp32(args)
+    gains = gains_from_bf16(config) and _is_plain_lora(init_kwargs, run) or _is_full_sft(init_kwargs, run, config)
+    args.bf16 = gains and not _keeps_fp32(args)
     args.mixed_precision = "bf16" if args.bf16 else "no"
     if AcceleratorState._shared_state and AcceleratorState().mixed_precision != args.mixed_precision:
         AcceleratorState._reset_state()  # as Transformers does for each new config
@@ -40,6 +43,14 @@ def _is_plain_lora(init_kwargs: Kwargs, run: RunSetup) -> bool:
     is_lora = adapter is not None and adapter.peft_type == "LORA"
     direct = args.fast_path and all(feature.keeps_direct_layers for feature in run.features.values())
     return is_lora and direct and not (quantized or sharding(args))
+
+
+def _is_full_sft(init_kwargs: Kwargs, run: RunSetup, config: PreTrainedConfig) -> bool:
+    """Whether the run is SFT of all weights on the fast path, of a model whose products are large enough."""
+    args, known = init_kwargs["args"], architecture(config)
+    suits = (known.llama_layers or known.expert_count_field) and config.hidden_size >= _FULL_SFT_FROM_WIDTH
+    is_plain = args.fast_path and run.features.keys() <= {"pruning"} and not sharding(args)
+    return bool(suits and is_plain and run.method.name == "sft" and adapter_of(init_kwargs) is None)
 
 
 def _keeps_fp32(args: TrainingArguments) -> bool:

@@ -23,7 +23,7 @@ class MorphSFTConfig(MorphArguments, SFTConfig):
         max_tokens_per_pass: On the fast path, the most tokens whose activations are held at once. By default 16384 on
             CUDA, and 1024 to 8192 elsewhere.
         template: The chat template: auto, none, model, chatml, user_assistant or qa. It is saved with the tokenizer.
-        bf16: By default, on for a GPU with native bf16, and for plain LoRA on a CPU with it.
+        bf16: By default, on for a GPU with native bf16, and for plain LoRA or all weights on a CPU with it.
         fp16: By default, on for a GPU without native bf16, unless the model overflows in fp16.
     """
 

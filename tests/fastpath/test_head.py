@@ -23,6 +23,16 @@ def test_a_trained_head_gets_the_gradient_of_the_full_softmax(body_is_trained, m
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
+def test_a_trained_head_in_bf16_is_within_rounding_of_fp32(monkeypatch):
+    monkeypatch.setattr(head, "ChunkedLogProbFunction", None)
+    lm, hidden, targets = tiny_model().cpu(), torch.randn(70, 32), torch.randint(200, (70,))
+    with torch.autocast("cpu"):
+        rounded = head.Head().score(lm, hidden, targets)["log_probs"]
+    exact = lm.lm_head(hidden).log_softmax(1)[range(70), targets]
+    ours, plain = (torch.autograd.grad(scores.sum(), lm.lm_head.weight)[0] for scores in (rounded, exact))
+    assert 0 < (ours - plain).norm() < 0.01 * plain.norm()
+
+
 def test_trls_head_gets_contiguous_targets(monkeypatch):
     """On a GPU it reads them through a pointer."""
     given, apply = [], head.ChunkedLogProbFunction.apply

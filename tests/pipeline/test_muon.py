@@ -8,7 +8,9 @@ import torch
 from morph_trl.pipeline.muon import Muon, orthogonalize
 from tests.tiny import tiny_model
 
-ARGS = SimpleNamespace(learning_rate=0.01, weight_decay=0.1, adam_beta1=0.9, adam_beta2=0.99, adam_epsilon=1e-8)
+ARGS = SimpleNamespace(
+    learning_rate=0.01, weight_decay=0.1, adam_beta1=0.9, adam_beta2=0.99, adam_epsilon=1e-8, bf16=False
+)
 
 
 def test_each_matrix_of_a_stack_keeps_its_singular_vectors_and_gets_singular_values_near_one():

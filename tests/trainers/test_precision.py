@@ -183,12 +183,28 @@ def test_a_run_logs_its_device_and_a_card_that_torch_cannot_use(
 )
 def test_plain_lora_trains_in_bf16_on_a_cpu_that_has_it(flags, has_bf16, width, on, tiny_dir, cpu_run, monkeypatch):
     monkeypatch.setattr(cpu_precision, "cpu_has_bf16", lambda: has_bf16)
-    monkeypatch.setattr(cpu_precision, "_BF16_FROM_WIDTH", width)
+    monkeypatch.setattr(cpu_precision, "BF16_FROM_WIDTH", width)
+    assert cpu_run(f"--model_name_or_path {tiny_dir} --max_steps 1 {flags}") == {on}
+
+
+@pytest.mark.parametrize(
+    ("flags", "width", "on"),
+    [
+        ("", 32, True),
+        ("", 33, False),
+        ("--bf16 false", 32, False),
+        ("--fast_path false", 32, False),
+        ("--use_peft", 32, False),
+    ],
+)
+def test_sft_of_all_weights_trains_in_bf16_from_a_lower_width(flags, width, on, tiny_dir, cpu_run, monkeypatch):
+    monkeypatch.setattr(cpu_precision, "cpu_has_bf16", lambda: True)
+    monkeypatch.setattr(cpu_precision, "_FULL_SFT_FROM_WIDTH", width)
     assert cpu_run(f"--model_name_or_path {tiny_dir} --max_steps 1 {flags}") == {on}
 
 
 def test_a_run_that_began_in_fp32_resumes_in_fp32(tiny_dir, cpu_run, monkeypatch, caplog):
-    monkeypatch.setattr(cpu_precision, "_BF16_FROM_WIDTH", 32)
+    monkeypatch.setattr(cpu_precision, "BF16_FROM_WIDTH", 32)
     flags = f"--model_name_or_path {tiny_dir} --use_peft --max_steps 2 --save_steps 1 --save_total_limit 2"
     monkeypatch.setattr(cpu_precision, "cpu_has_bf16", lambda: False)
     assert cpu_run(flags) == {False}
@@ -199,7 +215,7 @@ def test_a_run_that_began_in_fp32_resumes_in_fp32(tiny_dir, cpu_run, monkeypatch
 @pytest.fixture
 def precision_of(tiny_dir, monkeypatch):
     """Builds a trainer on a CPU with bf16, and returns its mixed precision."""
-    monkeypatch.setattr(cpu_precision, "_BF16_FROM_WIDTH", 32)
+    monkeypatch.setattr(cpu_precision, "BF16_FROM_WIDTH", 32)
     monkeypatch.setattr(cpu_precision, "cpu_has_bf16", lambda: True)
 
     def build(args, lora=True, train=False):

@@ -67,7 +67,7 @@ def score_answers(
         scores["log_probs"] = scores["log_probs"] + 0 * sum(weight.sum() for weight in loop.parameters())
     if start.routing is not None:  # the real positions of all passes count, latents included
         router_logits = [[layer[mask.flatten()] for layer in layers] for mask, layers in start.routing]
-        scores["aux_loss"] = load_balancing_loss(lm.config, router_logits)
+        scores["aux_loss"] = load_balancing_loss(lm, router_logits)
     loss = -scores["log_probs"].sum() / label_mask.sum().clamp(min=1)
     passes = list(start.trace or ())
     if start.trace:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from morph_trl.fastpath.experts import assignments
 from morph_trl.fastpath.matmul import linear, padding
 from morph_trl.features.pruning.masks import ExpertLayer
 
@@ -54,10 +55,8 @@ class Mixture:
     def assignments(self, x: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Each expert that gets any of `x`, with its tokens' indices and their gate weights [its tokens, 1]."""
         gates, experts = self.route(x)
-        order = experts.flatten().argsort(stable=True)
-        for expert, places in enumerate(order.split(experts.flatten().bincount(minlength=len(self)).tolist())):
-            if len(places):
-                yield expert, places // experts.shape[1], gates.flatten()[places, None]
+        for expert, places in assignments(experts, len(self)):
+            yield expert, places // experts.shape[1], gates.flatten()[places, None]
 
     def __call__(self, x: Tensor, counts: Tensor | None = None, sums: Tensor | None = None) -> Tensor:
         """The layer's output. `sums` [experts, 3] gains `Routing`'s statistics, with each token `counts` times."""
