@@ -66,9 +66,21 @@ def check_model(stage: Stage, start: ModelInfo) -> None:
     new_adapter = stage.model.use_peft and not start.is_adapter
     if new_adapter and stage.given.get("lora_dropout") and _targets_parameters(stage, start.config):
         raise MorphError("LoRA on fused experts has no dropout. Remove `lora_dropout`.")
+    if stage.model.dropout:
+        _check_dropout(stage, start)
     has_router = hasattr(start.config.get_text_config(), "output_router_logits")
-    if getattr(stage.args, "router_aux_loss_coef", None) and not has_router:
-        raise MorphError(f"A {start.config.model_type} model has no experts to balance. Remove `router_aux_loss_coef`.")
+    for name, owner in {"router_aux_loss_coef": stage.args, "balance_each_layer": stage.model}.items():
+        if getattr(owner, name, None) and not has_router:
+            raise MorphError(f"A {start.config.model_type} model has no experts to balance. Remove `{name}`.")
+
+
+def _check_dropout(stage: Stage, start: ModelInfo) -> None:
+    if not 0 < stage.model.dropout < 1:
+        raise MorphError(f"`dropout` is a rate from 0 to below 1, not {stage.model.dropout}.")
+    if stage.method.name != "sft" or start.is_adapter or stage.model.use_peft:
+        raise MorphError("`dropout` is for SFT of all weights. An adapter has `lora_dropout`.")
+    if not architecture(start.config).fast_path:
+        raise MorphError(f"`dropout` does not know the layers of a {start.config.model_type} model. Remove it.")
 
 
 def _check_model_options(stage: Stage, from_adapter: bool) -> None:

@@ -25,6 +25,7 @@ from morph_trl.models.hardware import peak_memory, use_all_cores
 from morph_trl.models.quantization import four_bit_record
 from morph_trl.models.record import versions
 from morph_trl.models.saved import absolute_name, adapter_base, base_of, base_revision, saved_record
+from morph_trl.pipeline.dropout import add_dropout
 from morph_trl.pipeline.inputs import gather_inputs, limit_held_out
 from morph_trl.pipeline.job import close_job, label_history, table_task
 from morph_trl.pipeline.policy import check_model, load_policy, starting_model
@@ -44,6 +45,7 @@ from morph_trl.stage.hooks import Inputs, ModelInfo
 from morph_trl.stage.options import Stage
 from morph_trl.trainers.base import MorphTrainer
 from morph_trl.utils.digests import digest_files
+from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
 from morph_trl.utils.paths import task_sources
 from morph_trl.utils.ranks import run_on_main_process
@@ -186,6 +188,12 @@ def build_trainer(stage: Stage, inputs: Inputs, progress: Progress) -> MorphTrai
         from morph_trl.pipeline.muon import Muon
 
         trainer.optimizer = Muon(trainer.model, stage.args)
+    if stage.model.dropout:
+        add_dropout(trainer.model, stage.model.dropout)
+    if stage.model.balance_each_layer:
+        if not (trainer.fast_path and getattr(trainer, "aux_loss_enabled", False)):
+            raise MorphError("`balance_each_layer` needs the fast path, and experts with a `router_aux_loss_coef`.")
+        trainer.fast_path.lm.balances_each_layer = True
     trainer.remove_callback(ProgressCallback)
     trainer.remove_callback(PrinterCallback)
     for feature in inputs.features:

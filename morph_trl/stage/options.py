@@ -78,6 +78,8 @@ class ModelOptions(ModelConfig):
     architecture_config: JsonDict | str | None = _option(None, "Its sizes: '{hidden_size: 128, ...}'.")
     tokenizer: str | None = _option(None, "With `architecture`: take this model's tokenizer, and train none.")
     muon: bool = _option(False, "When all weights are trained: update the layers' matrices with Muon.")
+    dropout: float = _option(0.0, "When SFT trains all weights: the rate of residual dropout.")
+    balance_each_layer: bool = _option(False, "Balance the experts within each layer, not over all layers pooled.")
     components: list[str] | None = _option(
         None, "MORPH components beside LoRA: names, `all`, or settings as in '{mod: {weight: 0.02}}'."
     )

@@ -47,6 +47,29 @@ def test_a_new_mixture_trains_with_its_balance_loss_and_resumes_exactly():
     assert Path("cut/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
 
 
+def test_dropout_changes_training_alone_and_resumes_exactly():
+    frozen = MOE | TASK | {"learning_rate": 0.0, "logging_steps": 1, "eval_fraction": 0.2, "eval_steps": 2}
+    for rate in ("0", "0.5"):
+        assert command("sft", frozen, "--dropout", rate, "--output_dir", rate) == 0
+    plain, dropped = ({key: value for line in history(rate) for key, value in line.items()} for rate in ("0", "0.5"))
+    assert plain["loss"] != dropped["loss"] and plain["eval_loss"] == dropped["eval_loss"]
+
+    settings = MOE | TASK | {"dropout": 0.5, "save_steps": 1}
+    assert command("sft", settings, "--output_dir", "whole") == 0
+    shutil.copytree("whole/checkpoint-1", "cut/checkpoint-1")
+    assert command("sft", settings, "--output_dir", "cut", "--resume_from_checkpoint", "true") == 0
+    assert Path("cut/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
+
+
+def test_balance_each_layer_changes_the_balance_loss(capsys):
+    settings = MOE | TASK | {"logging_steps": 1}
+    for flag in ("false", "true"):
+        assert command("sft", settings, "--balance_each_layer", flag, "--output_dir", flag) == 0
+    assert history("true")[0]["aux_loss"] > history("false")[0]["aux_loss"]
+    assert command("sft", settings, "--balance_each_layer", "--fast_path", "false", "--output_dir", "plain") == 1
+    assert "needs the fast path" in capsys.readouterr().err
+
+
 def test_a_new_model_can_take_another_models_tokenizer(tiny_dir):
     assert command("sft", NEW | TASK, "--tokenizer", tiny_dir, "--output_dir", "out") == 0
     assert AutoTokenizer.from_pretrained("out").get_vocab() == tiny_tokenizer().get_vocab()
@@ -148,6 +171,9 @@ def test_every_file_after_data_reaches_the_task(words, data, monkeypatch):
         ("run", NEW | {"stages": ["sft", "eval", OTHER_PROMPTS]}, "other prompts"),
         ("run", NEW | {"stages": ["sft"], "router_aux_loss_coef": 0.1}, "no experts to balance"),
         ("sft", NEW | {"router_aux_loss_coef": 0.1}, "no experts to balance"),
+        ("sft", NEW | {"balance_each_layer": True}, "no experts to balance. Remove `balance_each_layer`"),
+        ("sft", NEW | {"dropout": 1.0}, "from 0 to below 1"),
+        ("run", NEW | {"stages": ["sft", {"dpo": {"dropout": 0.1}}]}, "SFT of all weights"),
         ("dpo", NEW, "Start with SFT"),
         ("run", NEW | {"stages": ["eval", "sft"]}, "or an `architecture` to train first"),
         ("run", NEW | {"stages": ["sft"], "model_name_or_path": "x"}, "would have no effect"),
