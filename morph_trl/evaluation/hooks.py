@@ -109,8 +109,8 @@ class EvaluationFeature:
     def extend_rows(self, model: Model, tokenizer: Tokenizer, graded: list[Row]) -> None:
         """Add columns and metrics to all graded rows of an evaluation, in place."""
 
-    def after_evaluation(self, model: Model, evaluation: Evaluation, rerun: Callable[[], Evaluation]) -> None:
-        """Add to `evaluation`. `rerun` repeats its generation and grading."""
+    def after_evaluation(self, model: Model, evaluation: Evaluation, rerun: Callable[..., Evaluation]) -> None:
+        """Add to `evaluation`. `rerun` repeats its generation and grading, within a lower token limit if given one."""
 
     def wrap_pair(self, pair: Row, chosen: Row) -> Row:
         """Rewrite a mined preference pair. `chosen` is the graded sample on its chosen side."""

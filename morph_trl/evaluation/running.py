@@ -88,11 +88,14 @@ def evaluate(
     for feature in features:
         feature.extend_rows(model, tokenizer, evaluation.rows)
     evaluation = evaluation.with_headline(metric)
-    plain = replace(options, verifier=None)
+
+    def rerun(most_tokens: int | None = None) -> Evaluation:
+        limit = min(most_tokens or decoding.max_new_tokens, decoding.max_new_tokens)
+        shorter, plain = replace(decoding, max_new_tokens=limit), replace(options, verifier=None)
+        return _evaluate_once(model, tokenizer, task, selected, shorter, plain)
+
     for feature in features:
-        feature.after_evaluation(
-            model, evaluation, lambda: _evaluate_once(model, tokenizer, task, selected, decoding, plain)
-        )
+        feature.after_evaluation(model, evaluation, rerun)
     return evaluation
 
 

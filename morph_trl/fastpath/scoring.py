@@ -228,6 +228,9 @@ def _forward(
         return on_gpu(inputs[None], positions[None], TreeLayout(plan, device), scored), [], kwargs
     if direct and (backbone := trainable_backbone(lm)):
         return _run_directly(backbone, plan, scored, compute_dtype(next(lm.parameters()))).to(lm.dtype), [], kwargs
+    if hooks.is_plain and device.type == "cpu":
+        plan = plan.padded(padding(len(plan.tokens), compute_dtype(next(lm.parameters()))))
+        inputs = torch.from_numpy(plan.tokens)
     positions = torch.from_numpy(plan.positions).to(device)
     layout, for_mixers = TreeLayout(plan, device), mixer_kwargs(lm, plan, device)
     output = run_backbone(lm, positions[None], layout, input_ids=inputs[None], **for_mixers, **kwargs)

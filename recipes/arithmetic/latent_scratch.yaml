@@ -1,6 +1,6 @@
 # morph-trl latent --config arithmetic/latent_scratch
 # A small Llama from random weights answers six-step sums after six latents. Under two minutes on two cores;
-# it gets about 92% of them right. docs/results.md has the figures.
+# it gets nearly all of them right. docs/results.md has the figures.
 architecture: llama
 architecture_config: {hidden_size: 64, intermediate_size: 192, num_hidden_layers: 2, num_attention_heads: 4, vocab_size: 300}
 output_dir: output/arithmetic-latent-scratch
@@ -12,7 +12,7 @@ step_weight: 1.0
 result_weight: 1.0
 infonce_weight: 0.0
 muon: true
-learning_rate: 1.0e-2
+learning_rate: 5.0e-3
 warmup_steps: 20
 weight_decay: 0.1
 max_steps: 1000

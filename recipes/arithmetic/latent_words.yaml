@@ -1,4 +1,6 @@
 # morph-trl latent --config arithmetic/latent_words
+# SmolLM2-135M answers three-step word problems after three latents. About 11 minutes on two cores with bf16;
+# it gets about half of them right. docs/results.md has the figures.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 output_dir: output/arithmetic-latent-words
 task: arithmetic

@@ -5,7 +5,10 @@ model_name_or_path: Qwen/Qwen2.5-1.5B
 task: gsm8k
 output_dir: output/gsm8k-latent-gpu
 num_latents: 6
-curriculum_steps: 0.6
+answer_only: true
+step_weight: 1.0
+result_weight: 1.0
+infonce_weight: 0.0
 use_peft: true
 lora_r: 64
 lora_alpha: 64

@@ -5,7 +5,10 @@ model_name_or_path: Qwen/Qwen2.5-1.5B
 task: math
 output_dir: output/math-latent-gpu
 num_latents: 6
-curriculum_steps: 0.6
+answer_only: true
+step_weight: 1.0
+result_weight: 1.0
+infonce_weight: 0.0
 max_prompt_length: 512
 max_answer_length: 768
 use_peft: true

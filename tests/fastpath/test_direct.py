@@ -92,6 +92,17 @@ def test_bf16_products_have_sizes_that_recur(monkeypatch):
     assert rows == {64}
 
 
+def test_bf16_sizes_recur_in_the_models_own_layers_too():
+    lm, rows = tiny_model(), set()
+    accept_layouts(lm)
+    lm.model.layers[0].mlp.register_forward_pre_hook(lambda _, args: rows.add(args[0].shape[1]))
+    exact = score_batch(lm, Head(), 1000, TOKENS, LABELS, MASK)["log_probs"]
+    rows.clear()
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = score_batch(lm, Head(), 1000, TOKENS, LABELS, MASK)["log_probs"]
+    assert rows == {64} and (rounded - exact).abs().max() < 0.05
+
+
 def test_dropout_is_pefts_given_the_same_masks(monkeypatch):
     """Each LoRA drops inputs of its own, and the backward pass drops the same ones."""
     lm = adapted(tiny_model(), lora_dropout=0.4)

@@ -51,7 +51,7 @@ class LatentEvaluation(EvaluationFeature):
             row["latent_steps"] = texts
             row["metrics"] |= {"step_accuracy": fmean(right)} if right else {}
 
-    def after_evaluation(self, model: Model, evaluation: Evaluation, rerun: Callable[[], Evaluation]) -> None:
+    def after_evaluation(self, model: Model, evaluation: Evaluation, rerun: Callable[..., Evaluation]) -> None:
         """Record each ablation's headline metric and paired difference, and a verdict, in `evaluation.latents`."""
         if (loop := latent_loop(model)) is None or not loop.num_latents:
             if self.ablations:
@@ -61,7 +61,7 @@ class LatentEvaluation(EvaluationFeature):
         metric = next((name for name in evaluation.metrics if name != "step_accuracy"), "loss")  # reruns lack that
         if names and metric == "loss":
             logger.warning("No answer could be judged, so the latents are not ablated.")
-        elif results := _run_ablations(loop, names, rerun, evaluation.settings.get("seed", 0)):
+        elif results := _run_ablations(loop, names, rerun, evaluation):
             entries = {
                 name: result.metrics[metric] | {"difference": compare(evaluation, result)[metric]}
                 for name, result in results.items()
@@ -102,7 +102,7 @@ def read_ablations(value: Ablations) -> list[str] | None:
 
 
 def _run_ablations(
-    loop: LatentLoop, names: list[str], rerun: Callable[[], Evaluation], seed: int
+    loop: LatentLoop, names: list[str], rerun: Callable[..., Evaluation], intact: Evaluation
 ) -> dict[str, Evaluation]:
     count, results = loop.num_latents, {}
     latents: dict[tuple[int, ...], Tensor] = {}
@@ -115,12 +115,14 @@ def _run_ablations(
         return torch.stack([donors[prompt] for prompt in prompts]).to(batch.device)
 
     if not _REPLACING.keys().isdisjoint(names):  # this run also collects the latents to swap
+        # After zeros a model may never stop. No answer has more tokens than bytes.
+        longest = max(len(row["completion"].encode()) for row in intact.rows)
         with _patched_loop(loop, count, zero):
-            results["zero"] = rerun()
+            results["zero"] = rerun(2 * longest + 8)
     for shard in all_gather(dict(latents)):  # each process has seen its own rows only
         latents.update(shard)
     # Shuffle over all prompts: a batch holds similar ones, whose first latents may be equal.
-    order = Random(seed).sample(sorted(latents), len(latents))
+    order = Random(intact.settings.get("seed", 0)).sample(sorted(latents), len(latents))
     donors = {prompt: latents[order[place - 1]] for place, prompt in enumerate(order)}
     for name in names:
         if name == "swap" and len(donors) < 2:

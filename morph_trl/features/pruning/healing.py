@@ -18,8 +18,8 @@ from morph_trl.features.pruning.stream import Block, Stream
 
 BATCH_TOKENS = 1024
 # Each is a share of its tensor's root mean square, and falls linearly to 0.
-_EXPERT_RATE, _ROUTER_RATE = 0.015, 0.05
-_BETAS = (0.8, 0.99)
+_EXPERT_RATE, _ROUTER_RATE = 0.012, 0.01
+_BETAS = (0.5, 0.999)
 
 
 def heal(mixture: Mixture, block: Block, pruned: Stream, original: Stream, epochs: int, seed: int) -> Mixture:

@@ -10,7 +10,7 @@ from torch import Tensor
 from morph_trl.features.pruning.mixture import Mixture
 from morph_trl.features.pruning.stream import Block, Stream
 
-MAX_TOKENS = 8192  # each goes through every expert
+MAX_TOKENS = 16384  # each goes through every expert
 _CHUNK = 512
 
 

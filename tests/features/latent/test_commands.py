@@ -12,7 +12,7 @@ import yaml
 
 from morph_trl import load_model
 from morph_trl.cli.main import main
-from morph_trl.evaluation import evaluate
+from morph_trl.evaluation import evaluate, running
 from morph_trl.evaluation.results import Evaluation
 from morph_trl.tasks.gsm8k import GSM8K
 
@@ -81,6 +81,13 @@ def test_latents_that_are_the_same_for_every_prompt_are_not_used(run, tmp_path):
     evaluation.save(tmp_path / "saved.json")
     assert Evaluation.load(tmp_path / "saved.json").latents == evaluation.latents
     assert (model.latent_loop.num_latents, model.latent_loop.replacement) == (2, None)
+
+
+def test_only_the_run_with_zeros_is_cut_short(run, monkeypatch):
+    limits, once = [], running._evaluate_once
+    monkeypatch.setattr(running, "_evaluate_once", lambda *args: limits.append(args[4].max_new_tokens) or once(*args))
+    evaluate(*load_model(run / "out/1-latent"), GSM8K(test_data=str(run / "rows.jsonl")), max_new_tokens=20)
+    assert limits == [20, 10, 20, 20]  # an answer is one digit
 
 
 def test_chat_runs_the_loop_on_each_line_alone(run, capsys, monkeypatch):
