@@ -24,6 +24,7 @@ from morph_trl.models.common import causal_lm
 from morph_trl.models.hardware import is_out_of_memory
 from morph_trl.models.hooks import forward_hooks
 from morph_trl.models.layouts import accept_layouts
+from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
 from morph_trl.utils.ranks import is_main_process
 from morph_trl.utils.types import Kwargs, Model
@@ -67,6 +68,8 @@ class FastPath:
                     if str(reason) not in self._warned:
                         self._warned.add(str(reason))
                         logger.warning(f"A batch takes the plain path: {reason}.")
+                if getattr(lm, "balances_each_layer", False):
+                    raise MorphError("The plain path cannot balance each layer. Remove `balance_each_layer`.")
             return plain(*args, **kwargs)
 
         lm.forward = MethodType(forward, lm)

@@ -82,9 +82,11 @@ class _OnePass(torch.autograd.Function):
             _online_softmax(h.to(dtype), weight, y, "entropy" in outputs, ctx.needs_input_grad[0])
             for h, y in zip(rows.split(_TILE_TOKENS), columns.split(_TILE_TOKENS), strict=True)
         ]
-        log_probs, entropy, is_top1, gradient = (torch.cat(parts)[: len(hidden)] for parts in zip(*tiles, strict=True))
+        log_probs, log_total, entropy, is_top1, gradient = (
+            torch.cat(parts)[: len(hidden)] for parts in zip(*tiles, strict=True)
+        )
         mean_logits = hidden @ weight.mean(0).float() if "mean_logits" in outputs else None
-        ctx.save_for_backward(gradient, *(hidden, weight, targets, log_probs) if ctx.needs_input_grad[1] else ())
+        ctx.save_for_backward(gradient, *(hidden, weight, targets, log_total) if ctx.needs_input_grad[1] else ())
         ctx.dtype = dtype
         ctx.mark_non_differentiable(*(x for x in (entropy, mean_logits, is_top1) if x is not None))
         return log_probs, entropy, None, mean_logits, is_top1
@@ -97,11 +99,10 @@ class _OnePass(torch.autograd.Function):
 
 
 def _weight_gradient(
-    dtype: torch.dtype, upstream: Tensor, hidden: Tensor, weight: Tensor, targets: Tensor, log_probs: Tensor
+    dtype: torch.dtype, upstream: Tensor, hidden: Tensor, weight: Tensor, targets: Tensor, log_total: Tensor
 ) -> Tensor:
     """d log p(y) / d W[v] = (1 if v is y, else 0, minus p(v)) h."""
     weight, weighted = weight.float(), hidden * upstream.unsqueeze(1)
-    log_total = torch.linalg.vecdot(hidden, weight[targets]) - log_probs
     gradient = torch.zeros_like(weight).index_add_(0, targets, weighted)
     rows = (
         pad(x, (0, 0, 0, padding(len(x), dtype))) for x in (hidden.to(dtype), log_total[:, None], weighted.to(dtype))
@@ -114,8 +115,8 @@ def _weight_gradient(
 
 def _online_softmax(
     hidden: Tensor, weight: Tensor, targets: Tensor, with_entropy: bool, with_gradient: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The log-probability, entropy, whether the target is the first maximum, and d log p / d hidden.
+) -> tuple[Tensor, ...]:
+    """The log-probability, the logits' logsumexp, entropy, whether the target is the first maximum, and d log p / d h.
 
     The products are in the dtype of `hidden`, and all else is in fp32.
     """
@@ -143,4 +144,5 @@ def _online_softmax(
         if with_gradient:
             expected.mul_(decay.unsqueeze(1)).add_(linear(exps.to(hidden.dtype), tile.T))
     gradient = weight[targets] - expected / total.unsqueeze(1) if with_gradient else torch.empty(0)
-    return target_logit - peak - total.log(), total.log() - moment / total, leads & (target_logit >= peak), gradient
+    log_sum, is_top1 = total.log(), leads & (target_logit >= peak)
+    return target_logit - peak - log_sum, peak + log_sum, log_sum - moment / total, is_top1, gradient

@@ -26,7 +26,7 @@ from morph_trl.models.saved import absolute_name, adapter_base, base_config
 from morph_trl.models.targets import check_head, exclude_unused, unmatched_names
 from morph_trl.pipeline.validation import check_scaling
 from morph_trl.stage.hooks import ModelInfo, stage_features
-from morph_trl.stage.options import Stage
+from morph_trl.stage.options import SFT_ONLY, Stage
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
 
@@ -66,18 +66,28 @@ def check_model(stage: Stage, start: ModelInfo) -> None:
     new_adapter = stage.model.use_peft and not start.is_adapter
     if new_adapter and stage.given.get("lora_dropout") and _targets_parameters(stage, start.config):
         raise MorphError("LoRA on fused experts has no dropout. Remove `lora_dropout`.")
+    if stage.method.name != "sft" and (name := next((key for key in SFT_ONLY if getattr(stage.model, key)), None)):
+        raise MorphError(f"`{name}` is for SFT.")
     if stage.model.dropout:
         _check_dropout(stage, start)
     has_router = hasattr(start.config.get_text_config(), "output_router_logits")
     for name, owner in {"router_aux_loss_coef": stage.args, "balance_each_layer": stage.model}.items():
         if getattr(owner, name, None) and not has_router:
             raise MorphError(f"A {start.config.model_type} model has no experts to balance. Remove `{name}`.")
+    if stage.model.balance_each_layer:
+        _check_balance(stage, start.config)
+
+
+def _check_balance(stage: Stage, config: PreTrainedConfig) -> None:
+    own, given = getattr(config.get_text_config(), "router_aux_loss_coef", 0), stage.args.router_aux_loss_coef
+    if not (stage.args.fast_path and (own if given is None else given)):
+        raise MorphError("`balance_each_layer` needs the fast path, and a `router_aux_loss_coef` above 0.")
 
 
 def _check_dropout(stage: Stage, start: ModelInfo) -> None:
     if not 0 < stage.model.dropout < 1:
         raise MorphError(f"`dropout` is a rate from 0 to below 1, not {stage.model.dropout}.")
-    if stage.method.name != "sft" or start.is_adapter or stage.model.use_peft:
+    if start.is_adapter or stage.model.use_peft:
         raise MorphError("`dropout` is for SFT of all weights. An adapter has `lora_dropout`.")
     if not architecture(start.config).fast_path:
         raise MorphError(f"`dropout` does not know the layers of a {start.config.model_type} model. Remove it.")

@@ -18,7 +18,7 @@ from morph_trl.methods import METHODS
 from morph_trl.pipeline.publishing import share_hub_settings, take_hub_settings
 from morph_trl.pipeline.rounds import MINED_FORMAT, ROUNDS, Round, take_round_options
 from morph_trl.stage.hooks import StageKind
-from morph_trl.stage.options import Stage, table_options
+from morph_trl.stage.options import SFT_ONLY, Stage, table_options
 from morph_trl.stage.parsing import check_not_blank, option_names, parse_stage
 from morph_trl.stage.recipes import current_names, find_code_beside, find_recipe, read_mapping, read_recipe
 from morph_trl.tasks import Task, get_task
@@ -131,7 +131,11 @@ def _option_names(kind: str) -> set[str]:
 
 
 def _unused(step: Step) -> set[str]:
-    return set(METHODS[step.kind].config_class.unused_fields(step.settings) if step.kind in METHODS else ())
+    return _unused_fields(step.kind, step.settings) if step.kind in METHODS else set()
+
+
+def _unused_fields(kind: str, settings: JsonDict) -> set[str]:
+    return {*METHODS[kind].config_class.unused_fields(settings), *(SFT_ONLY if kind != "sft" else ())}
 
 
 def _parameters(kind: str) -> dict[str, Parameter]:
@@ -284,7 +288,7 @@ def _for_method(kind: str, layer: JsonDict, own: JsonDict, others: JsonDict) -> 
     config = METHODS[kind].config_class
     if key := next((key for key in config.own_meaning if key in layer and key not in own), None):
         raise MorphError(f"`{key}` means something else to {kind} than to other stages. Set it under each stage.")
-    kept_out = (*config.own_meaning, *config.unused_fields(others | own))
+    kept_out = (*config.own_meaning, *_unused_fields(kind, others | own))
     return {key: value for key, value in layer.items() if key not in kept_out}
 
 

@@ -191,8 +191,8 @@ def build_trainer(stage: Stage, inputs: Inputs, progress: Progress) -> MorphTrai
     if stage.model.dropout:
         add_dropout(trainer.model, stage.model.dropout)
     if stage.model.balance_each_layer:
-        if not (trainer.fast_path and getattr(trainer, "aux_loss_enabled", False)):
-            raise MorphError("`balance_each_layer` needs the fast path, and experts with a `router_aux_loss_coef`.")
+        if not trainer.fast_path:
+            raise MorphError("`balance_each_layer` needs the fast path, which this run does not take.")
         trainer.fast_path.lm.balances_each_layer = True
     trainer.remove_callback(ProgressCallback)
     trainer.remove_callback(PrinterCallback)

@@ -17,6 +17,8 @@ from morph_trl.utils.types import Json, JsonDict
 if TYPE_CHECKING:
     from morph_trl.tasks import Task
 
+SFT_ONLY = ("dropout", "balance_each_layer")
+
 
 def _option(default: Json, summary: str) -> Json:
     return field(default=default, metadata={"help": summary})
@@ -79,7 +81,7 @@ class ModelOptions(ModelConfig):
     tokenizer: str | None = _option(None, "With `architecture`: take this model's tokenizer, and train none.")
     muon: bool = _option(False, "When all weights are trained: update the layers' matrices with Muon.")
     dropout: float = _option(0.0, "When SFT trains all weights: the rate of residual dropout.")
-    balance_each_layer: bool = _option(False, "Balance the experts within each layer, not over all layers pooled.")
+    balance_each_layer: bool = _option(False, "SFT: balance the experts within each layer, not over all layers pooled.")
     components: list[str] | None = _option(
         None, "MORPH components beside LoRA: names, `all`, or settings as in '{mod: {weight: 0.02}}'."
     )

@@ -33,6 +33,15 @@ def test_a_trained_head_in_bf16_is_within_rounding_of_fp32(monkeypatch):
     assert 0 < (ours - plain).norm() < 0.01 * plain.norm()
 
 
+def test_a_certain_token_gives_a_trained_head_no_gradient_in_bf16():
+    lm, targets = tiny_model().cpu(), torch.arange(10, 40)
+    hidden = 1e4 * lm.lm_head.weight.detach()[targets]
+    with torch.autocast("cpu"):
+        log_probs = head.Head().score(lm, hidden, targets)["log_probs"]
+    (gradient,) = torch.autograd.grad(log_probs.sum(), lm.lm_head.weight)
+    assert log_probs.min() > -1e-4 and gradient.norm() < 0.004 * hidden.norm()  # the rounding of `hidden` alone
+
+
 def test_trls_head_gets_contiguous_targets(monkeypatch):
     """On a GPU it reads them through a pointer."""
     given, apply = [], head.ChunkedLogProbFunction.apply

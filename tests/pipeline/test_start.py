@@ -123,7 +123,8 @@ def test_a_pipeline_heals_distils_from_the_unpruned_model_and_searches_beams(cap
         {"distill": {"teacher_model_name_or_path": "whole", "teacher_top_logits": 8}},
         {"eval": {"num_beams": 2}},
     ]
-    assert command("run", MOE | TASK | {"stages": stages, "max_new_tokens": 3}) == 0
+    for_sft = {"dropout": 0.1, "balance_each_layer": True}
+    assert command("run", MOE | TASK | for_sft | {"stages": stages, "max_new_tokens": 3}) == 0
     healed, student = (AutoModelForCausalLM.from_pretrained(f"output/r/{name}") for name in ("2-prune", "3-distill"))
     assert student.config.num_local_experts == 2 and not student.lm_head.weight.equal(healed.lm_head.weight)
     assert "kl unhealed" in Path("output/r/report.html").read_text().replace("_", " ")
@@ -173,7 +174,8 @@ def test_every_file_after_data_reaches_the_task(words, data, monkeypatch):
         ("sft", NEW | {"router_aux_loss_coef": 0.1}, "no experts to balance"),
         ("sft", NEW | {"balance_each_layer": True}, "no experts to balance. Remove `balance_each_layer`"),
         ("sft", NEW | {"dropout": 1.0}, "from 0 to below 1"),
-        ("run", NEW | {"stages": ["sft", {"dpo": {"dropout": 0.1}}]}, "SFT of all weights"),
+        ("run", NEW | {"stages": ["sft", {"dpo": {"dropout": 0.1}}]}, "`dropout` is for SFT."),
+        ("sft", MOE | {"balance_each_layer": True, "router_aux_loss_coef": 0}, "above 0"),
         ("dpo", NEW, "Start with SFT"),
         ("run", NEW | {"stages": ["eval", "sft"]}, "or an `architecture` to train first"),
         ("run", NEW | {"stages": ["sft"], "model_name_or_path": "x"}, "would have no effect"),

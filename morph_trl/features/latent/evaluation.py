@@ -115,10 +115,11 @@ def _run_ablations(
         return torch.stack([donors[prompt] for prompt in prompts]).to(batch.device)
 
     if not _REPLACING.keys().isdisjoint(names):  # this run also collects the latents to swap
-        # After zeros a model may never stop. No answer has more tokens than bytes.
+        # After zeros a model may never stop. No answer has more tokens than bytes. Without `swap`, `zero` gives the
+        # verdict, and a longer answer must have its chance.
         longest = max(len(row["completion"].encode()) for row in intact.rows)
         with _patched_loop(loop, count, zero):
-            results["zero"] = rerun(2 * longest + 8)
+            results["zero"] = rerun(2 * longest + 8 if "swap" in names else None)
     for shard in all_gather(dict(latents)):  # each process has seen its own rows only
         latents.update(shard)
     # Shuffle over all prompts: a batch holds similar ones, whose first latents may be equal.
