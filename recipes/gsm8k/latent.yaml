@@ -1,5 +1,5 @@
 # accelerate launch recipes/latent.py --config recipes/gsm8k/latent.yaml [--dataset_name train.jsonl] [--load_in_4bit]
-# Five minutes on a CPU, which is far too few to learn GSM8K: see docs/results.md. latent_gpu.yaml is a whole run.
+# Eight minutes on a CPU, which is far too few to learn GSM8K: see docs/results.md. latent_gpu.yaml is a whole run.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 task: gsm8k
 output_dir: output/gsm8k-latent

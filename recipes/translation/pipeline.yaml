@@ -45,6 +45,14 @@ stages:
   - eval: {against: moe-eval}
   - prune: {name: healed, start_from: moe, keep: 0.5, heal: true, limit: 16000}
   - eval: {against: moe-eval}
+  - distill:
+      name: distilled
+      teacher_model_name_or_path: moe
+      teacher_top_logits: 32
+      num_train_epochs: 1
+      per_device_train_batch_size: 256  # rows, as distillation does not pack them
+      learning_rate: 1.5e-3
+  - eval: {against: moe-eval}
   - sft:
       <<: *mixture
       name: small
