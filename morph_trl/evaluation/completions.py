@@ -54,6 +54,9 @@ class Decoding:
             )
         return BeamSearch(samples, temperature, max_new_tokens, batch_size, seed, num_beams)
 
+    def within(self, most_tokens: int | None) -> Decoding:
+        return replace(self, max_new_tokens=min(most_tokens or self.max_new_tokens, self.max_new_tokens))
+
     def __post_init__(self) -> None:
         for name in ("samples", "max_new_tokens", "batch_size"):
             if getattr(self, name) < 1:

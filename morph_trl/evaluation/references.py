@@ -191,8 +191,12 @@ class References(Task):
         for feature in features:
             feature.extend_rows(model, tokenizer, evaluation.rows)
         evaluation = evaluation.with_headline(metric)
+
+        def rerun(most_tokens: int | None = None) -> Evaluation:
+            return self._evaluate_once(model, tokenizer, decoding.within(most_tokens), False)
+
         for feature in features:
-            feature.after_evaluation(model, evaluation, lambda: self._evaluate_once(model, tokenizer, decoding, False))
+            feature.after_evaluation(model, evaluation, rerun)
         return evaluation
 
     def _evaluate_once(self, model: Model, tokenizer: Tokenizer, decoding: Decoding, loss: bool) -> Evaluation:

@@ -90,8 +90,7 @@ def evaluate(
     evaluation = evaluation.with_headline(metric)
 
     def rerun(most_tokens: int | None = None) -> Evaluation:
-        limit = min(most_tokens or decoding.max_new_tokens, decoding.max_new_tokens)
-        shorter, plain = replace(decoding, max_new_tokens=limit), replace(options, verifier=None)
+        shorter, plain = decoding.within(most_tokens), replace(options, verifier=None)
         return _evaluate_once(model, tokenizer, task, selected, shorter, plain)
 
     for feature in features:

@@ -49,7 +49,7 @@ def lopsided(first: list[Row], others: list[Row]) -> str | None:
     for name in first[0]:
         values = [_category(row.get(name)) for row in (*first, *others)]
         kinds, codes = np.unique(values, return_inverse=True)
-        if not 1 < len(kinds) <= len(values) / 2:
+        if not 1 < len(kinds) <= len(values) / 3:  # two translations of each sentence are not categories
             continue
         rng = np.random.default_rng(0)
         by_chance = max(_chi_square(rng.permutation(codes), len(first)) for _ in range(_PERMUTATIONS))

@@ -1,11 +1,11 @@
 """A layer of routed, gated experts for training on a CPU.
 
-Transformers' grouped product ignores autocast, gives fp32 to MKL, and passes over every routed token's whole width
-several times to sort, weigh and unsort it. Here each expert gathers its tokens and adds its output in turn, so that
-they stay in the cache, and the gate weight multiplies the inner activations.
+Transformers' grouped product ignores autocast, and so stays in fp32. Here each expert gathers its tokens and adds its
+output in turn, in sizes that recur, and the gate weight multiplies the inner activations.
 """
 
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ _FEWEST_TOKENS = 64  # below this, as in decoding, a loop in Python costs more t
 
 def experts_forward(self: nn.Module, x: Tensor, experts: Tensor, gates: Tensor) -> Tensor:
     """The `forward` of fused experts with SiLU. `x` is [tokens, hidden], and the others are [tokens, top-k]."""
-    gate_up, down = self.gate_up_proj, self.down_proj
+    gate_up, down = cast(Tensor, self.gate_up_proj), cast(Tensor, self.down_proj)
     dtype = compute_dtype(down)
     if not x.is_cpu or len(x) < _FEWEST_TOKENS or down.dtype != torch.float32 or dtype == torch.float16:
         return type(self).forward(self, x, experts, gates)

@@ -28,7 +28,7 @@ def write_file(path: Path, content: bytes, draft_name: str | None = None) -> Non
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(draft_name or _DRAFT + os.urandom(8).hex())
     try:
-        with _name_in_disk_full_error(path), draft.open("wb" if draft_name else "xb") as file:
+        with name_in_disk_full_error(path), draft.open("wb" if draft_name else "xb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
@@ -47,7 +47,7 @@ def write_folder(folder: Path, last: Sequence[str] = (), wait: bool = False) -> 
     Files of the same name are replaced: a caller that must not overwrite checks inside the block, under the lock.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    with lock_folder(folder, wait=wait), _name_in_disk_full_error(folder):
+    with lock_folder(folder, wait=wait), name_in_disk_full_error(folder):
         for stale in folder.glob(f"{_DRAFT}*/"):
             shutil.rmtree(stale, ignore_errors=True)
         with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=folder, ignore_cleanup_errors=True) as name:
@@ -125,7 +125,7 @@ def os_error_number(error: BaseException | None) -> int | None:
 
 
 @contextmanager
-def _name_in_disk_full_error(path: Path) -> Iterator[None]:
+def name_in_disk_full_error(path: Path) -> Iterator[None]:
     """Report a full disk as an `OSError` that names `path`, and not its draft."""
     try:
         yield

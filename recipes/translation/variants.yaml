@@ -54,5 +54,5 @@ stages:
       architecture_config:
         {intermediate_size: 96, num_local_experts: 14, num_experts_per_tok: 2, shared_intermediate_size: 192,
          layer_types: [attention, attention, attention, attention], position_embedding_type: rope,
-         attention_multiplier: 0.177}
+         attention_multiplier: 0.177, mamba_n_heads: 4}
   - eval: {against: dense-eval}

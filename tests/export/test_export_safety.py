@@ -13,6 +13,7 @@ import pytest
 from transformers import PreTrainedModel
 
 from morph_trl.cli.main import main
+from morph_trl.features.pruning import one_shot
 from morph_trl.models import loading
 from tests.export.test_export import CONVERTER
 from tests.tiny import save_tiny
@@ -67,7 +68,8 @@ def test_of_two_writers_the_second_is_refused(command, capsys):
         assert run(command) == 0
     assert inner == [1] and "Another run is using out" in capsys.readouterr().err
 
-    with after(loading, "load_model", lambda: inner.append((run(command, "raced"), contents("raced")))):
+    opening = (one_shot, "open_pruner") if command.startswith("prune") else (loading, "load_model")
+    with after(*opening, lambda: inner.append((run(command, "raced"), contents("raced")))):
         assert run(f"{command} --dtype float16", "raced") == 1
     assert inner[1] == (0, contents("raced")) and "already holds files" in capsys.readouterr().err
 

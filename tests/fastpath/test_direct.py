@@ -109,7 +109,7 @@ def test_dropout_is_pefts_given_the_same_masks(monkeypatch):
     attention, seeds = lm.model.layers[0].self_attn, []
     group, x = (attention.q_proj, attention.k_proj, attention.v_proj), torch.randn(9, 32, requires_grad=True)
     monkeypatch.setattr(projection, "dropped_places", lambda *args: seeds.append(args[2]) or dropped_places(*args))
-    found = projection._project(group, None)(x)
+    found = projection._project(False, group, None)(x)
     parts = []
     for layer, seed in zip(group, seeds, strict=True):
         kept = torch.ones(x.numel()).index_fill(0, dropped_places(x.numel(), 0.4, seed), 0).view_as(x) / 0.6
@@ -160,5 +160,5 @@ def test_other_adapters_run_their_own_modules(options):
 def test_a_normed_input_is_not_saved_for_the_backward_pass():
     layer, x, saved = adapted(varied_model("llama")).model.layers[0], torch.randn(5, 32, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
-        projection._project((layer.mlp.gate_proj, layer.mlp.up_proj), layer.post_attention_layernorm)(x)
+        projection._project(False, (layer.mlp.gate_proj, layer.mlp.up_proj), layer.post_attention_layernorm)(x)
     assert [tensor is x for tensor in saved if tensor.shape == x.shape] == [True]

@@ -173,6 +173,8 @@ def small_inputs(name):
         part = {"digits": "multimodal_fusion", "motion": "video_module"}.get(task)
         options = part and {part: {"encoder": media.save_encoder(Path("encoder")), "size": 16}}
         return sizes + (["--components", json.dumps(options)] if part else [])
+    elif name.startswith("arithmetic/latent"):
+        return ["--task_options", "{steps: 3, train_size: 80, test_size: 4}"]
     elif task in ("arithmetic", "constraints"):
         return ["--task_options", "{train_size: 80, test_size: 4}"]
     else:
@@ -186,14 +188,16 @@ def test_every_bundled_recipe_runs_two_steps(name, tiny_dir, monkeypatch):
     path, task = bundled_recipes()[name], name.partition("/")[0]
     flags = ["--output_dir", "out", "--max_steps", "2"]
     if "architecture" in path.read_text():
+        layers = "" if "layer_types" in path.read_text() else ", num_hidden_layers: 1"
         flags += [
             "--architecture_config",
-            "{hidden_size: 32, intermediate_size: 48, num_attention_heads: 2, num_hidden_layers: 1}",
+            f"{{hidden_size: 32, intermediate_size: 48, num_attention_heads: 2{layers}}}",
         ]
         flags += ["--task_options", "{train_size: 64, test_size: 2}"]
     else:
         flags += ["--model_name_or_path", tiny_dir]
     if task == "translation":
+        flags += ["--per_device_train_batch_size", "16"]
         pairs = [{"en": f"Room {n}.", "vi": f"Phòng {n}.", "ja": f"{n}号室。"} for n in range(40)]
         Path("questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in pairs))
     if task == "stories":
@@ -226,5 +230,5 @@ def test_every_bundled_recipe_runs_two_steps(name, tiny_dir, monkeypatch):
             monkeypatch.setattr(running, "Miner", lucky)
         assert main(["run", name, *flags]) == 0
         states = list(Path("out").glob("*/trainer_state.json"))
-        assert len(states) == sum(kind in ("sft", "dpo", "grpo") for kind in kinds)
+        assert len(states) == sum(kind in ("sft", "dpo", "grpo", "distill") for kind in kinds)
     assert {json.loads(Path(state).read_text())["global_step"] for state in states} == {2}

@@ -24,6 +24,7 @@ from morph_trl.features.pruning.stream import Documents
 from morph_trl.models.hardware import oom_advice
 from morph_trl.tasks.base import Task
 from morph_trl.utils.errors import MorphError
+from morph_trl.utils.files import name_in_disk_full_error
 from morph_trl.utils.logging import logger, warnings_only
 from morph_trl.utils.types import JsonDict, Kwargs
 
@@ -76,7 +77,8 @@ def prune(
     sampling = {"limit": limit, "max_length": max_length, "seed": seed}
     text = _read_text(saved, task, data, held_out_data, reading, on_all_rows, **sampling)
     advice = ["lower `limit` or `max_length`", "hold the weights in 16 bits, with `dtype` bfloat16"]
-    with oom_advice(advice + ["leave `heal` out: it needs 20 bytes for each kept parameter of a layer"] * heal):
+    advice += ["leave `heal` out: it needs 20 bytes for each kept parameter of a layer"] * heal
+    with oom_advice(advice), name_in_disk_full_error(folder):
         pruner, merging = open_pruner(saved, folder, cpu_in_fp32=on_all_rows)
         layer, before = pruner.experts[0], pruner.experts[0].count
         count, in_use = kept_count(layer.count, layer.router.top_k, keep), len(layer.kept)
