@@ -49,9 +49,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     parser.add_argument("--check_rows", type=int, default=4, help="documents that go through stock Transformers")
     parser.add_argument("--keep", type=float, default=0.75)
     parser.add_argument("--criterion", default="auto")
-    parser.add_argument(
-        "--heal_epochs", type=int, default=1, help="for the time, more documents are better than more epochs"
-    )
+    parser.add_argument("--heal_epochs", type=int, default=1, help="passes of healing over the documents")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--save", type=Path, metavar="DIR", help="keep the pruned model here")
     parser.add_argument("--output", type=Path, help="write every figure as JSON")

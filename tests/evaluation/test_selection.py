@@ -43,6 +43,11 @@ def test_a_file_that_is_sorted_by_another_column_gets_one_too():
     assert lopsided(rows[:20], rows[20:]) == "`language` is 'vi' in 100% of them, and in 44% of the others"
 
 
+def test_two_rows_for_each_sentence_are_not_a_sorted_column():
+    rows = labelled(str(index // 2) for index in range(1000))
+    assert lopsided(rows[:500], rows[500:]) is None
+
+
 @pytest.mark.parametrize(("classes", "limit"), [(2, 10), (5, 20), (77, 20), (77, 200)])
 def test_a_shuffled_file_gets_none(classes, limit):
     for seed in range(10):
