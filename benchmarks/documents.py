@@ -97,6 +97,17 @@ def coverage(row, lines):
     }
 
 
+def in_other_words(rows):
+    """The indices of the half of the questions with the smallest share of their words in their own passage."""
+    lines = {name: Path(name).read_text(encoding="utf-8").split("\n") for name in {row["document"] for row in rows}}
+
+    def overlap(row):
+        words, passage = as_words(row["question"]).split(), as_words(lines[row["document"]][row["line"] - 1])
+        return np.mean([f" {word} " in passage for word in words])
+
+    return sorted(np.argsort([overlap(row) for row in rows], kind="stable")[: len(rows) // 2].tolist())
+
+
 def summary(arms, rows):
     """Each arm's metrics, and the first arm's lead over it. A passage's questions count as one draw."""
     passages = {}
@@ -125,17 +136,20 @@ def measure(folder, rows, answers):
     model, tokenizer = load_model(folder)
     own, results = Retriever.of(model), {}
     results["projection_moved"] = not torch.equal(own.projection, torch.eye(len(own.projection)))
+    results["rerank_share"], reworded = own.rerank_share, in_other_words(rows)
     for budget in (TIGHT_BUDGET, own.config.budget):
         config = replace(own.config, budget=budget)
         shown = {
-            "trained": ranked(tokenizer, rows, Retriever(config, model.device, own.projection)),
+            "trained": ranked(tokenizer, rows, Retriever(config, model.device, own.projection, own.rerank_share)),
             "untrained": ranked(tokenizer, rows, Retriever(config, model.device)),
             "truncated": list(truncated(tokenizer, rows, budget)),
         }
         print(f"In {budget} tokens, of {len(rows)} questions:")
-        results[f"budget_{budget}"] = summary(
-            {arm: [coverage(*x) for x in found] for arm, found in shown.items()}, rows
-        )
+        kept = {arm: [coverage(*x) for x in found] for arm, found in shown.items()}
+        results[f"budget_{budget}"] = summary(kept, rows)
+        print(f"Of the {len(reworded)} that are most in other words:")
+        kept = {arm: [found[index] for index in reworded] for arm, found in kept.items()}
+        results[f"budget_{budget}_other_words"] = summary(kept, [rows[index] for index in reworded])
     if answers:
         sample = np.random.default_rng(0).permutation(len(rows))[:answers]
         shown = {arm: [found[index] for index in sample] for arm, found in shown.items()}

@@ -71,7 +71,7 @@ FEATURES = {
     ),
     "components": FeatureEntry(
         "morph_trl.features.components",
-        options=("components", "verifier", "skill"),
+        options=("components", "verifier", "skill", "add_skills"),
         columns=("document", "images", "videos"),
         attributes=("lora_morph",),
     ),
@@ -106,6 +106,7 @@ FUNCTIONS = {
     "check_judge": "morph_trl.features.components.judge:check_judge",
     "morph_stage": "morph_trl.features.components.recipe:morph_stage",
     "read_components": "morph_trl.features.components.config:read_components",
+    "switched_off": "morph_trl.features.components:switched_off",
     "verifier_reward": "morph_trl.features.components.judge:verifier_reward",
 }
 TASKS = {

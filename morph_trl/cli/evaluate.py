@@ -27,6 +27,7 @@ from morph_trl.utils.types import JsonDict
 if TYPE_CHECKING:
     from morph_trl.pipeline.evaluate import EvalRequest
 
+DATA_HELP = "held-out rows: files, a folder or a Hub id"
 # With --task, only classification and extraction take some of these.
 WITHOUT_TASK = (
     *("split", "dataset_config", "columns", "prompt_pattern", "encoding", "skip_broken"),
@@ -55,22 +56,7 @@ def main(argv: list[str]) -> int:
         type=expanduser,
         help="a task or group of lm-evaluation-harness, or its YAML file",
     )
-    parser.add_argument(
-        "--output", metavar="FILE", type=expanduser, help="write every row, with its completion and score, as JSONL"
-    )
-    parser.add_argument("--metric", metavar="NAME", help="the headline metric, on which the comparison concludes")
-    add_model_flags(parser, samples=1)
-    add_beams_flag(parser)
-    add_tool_flags(parser)
-    parser.add_argument(
-        "--verifier",
-        metavar="MODEL",
-        type=expanduser,
-        help="with --task: pick the best sample by this model's verifier, not MODEL's",
-    )
-    parser.add_argument(
-        "--held_out", action="store_true", help="use only the questions that `eval_fraction` kept out of training"
-    )
+    add_evaluation_flags(parser)
     parser.add_argument(
         "--ablations",
         nargs="+",
@@ -87,6 +73,35 @@ def main(argv: list[str]) -> int:
     judging.add_argument(
         "--judge_rubric", metavar="TEXT", help="what makes an answer better (default: correct and clear)"
     )
+    own = add_reference_flags(parser)
+    own.add_argument("--skip_base", action="store_true", help="do not evaluate the model that MODEL was trained from")
+    args = parse_with_data(parser, argv, [model, second], DATA_HELP)
+    if args.benchmark and (name := other_flag_given(parser, args, _WITH_BENCHMARK)):
+        raise MorphError(f"--{name} has no effect with --benchmark. Leave it out.")
+    emit(lambda: _run(args), show_evaluation, args.json)
+    return 0
+
+
+def add_evaluation_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--output", metavar="FILE", type=expanduser, help="write every row, with its completion and score, as JSONL"
+    )
+    parser.add_argument("--metric", metavar="NAME", help="the headline metric, on which the comparison concludes")
+    add_model_flags(parser, samples=1)
+    add_beams_flag(parser)
+    add_tool_flags(parser)
+    parser.add_argument(
+        "--verifier",
+        metavar="MODEL",
+        type=expanduser,
+        help="with --task: pick the best sample by this model's verifier, not MODEL's",
+    )
+    parser.add_argument(
+        "--held_out", action="store_true", help="use only the questions that `eval_fraction` kept out of training"
+    )
+
+
+def add_reference_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     own = parser.add_argument_group("with no --task, or with classification or extraction")
     own.add_argument("--split", help="the split of a Hub dataset or a folder (default: test)")
     add_reading_flags(own)
@@ -94,13 +109,8 @@ def main(argv: list[str]) -> int:
     own.add_argument(
         "--reward_funcs", nargs="+", action="extend", metavar="NAME", help="grade by these, as in GRPO, not by answers"
     )
-    own.add_argument("--skip_base", action="store_true", help="do not evaluate the model that MODEL was trained from")
     add_job_flag(own)
-    args = parse_with_data(parser, argv, [model, second], "held-out rows: files, a folder or a Hub id")
-    if args.benchmark and (name := other_flag_given(parser, args, _WITH_BENCHMARK)):
-        raise MorphError(f"--{name} has no effect with --benchmark. Leave it out.")
-    emit(lambda: _run(args), show_evaluation, args.json)
-    return 0
+    return own
 
 
 @across_ranks()

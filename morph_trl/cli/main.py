@@ -14,6 +14,7 @@ COMMANDS = {
     "run": ("run:main", "run a whole pipeline, from a YAML or the name of a bundled one"),
     "inspect": ("inspect:main", "show what would be trained, and what is wrong with the data"),
     "eval": ("evaluate:main", "generate and score, or compare two models"),
+    "ablate": ("ablate:main", "evaluate with each component switched off in turn"),
     "predict": ("predict:main", "answer for every row of a file"),
     "serve": ("serve:main", "answer requests in OpenAI's protocol"),
     "sweep": ("compare:sweep", "train under several settings, and choose on validation rows"),

@@ -135,6 +135,14 @@ def prompt_ids(tokenizer: Tokenizer, row: Row) -> list[int]:
     return encode_prompt(tokenizer, row["prompt"], row.get("tools"), row.get("chat_template_kwargs"))
 
 
+def model_prompts(model: Model, tokenizer: Tokenizer, rows: list[Row]) -> list[list[int]]:
+    """Each row's `prompt_ids`, with what the model's features mark in them."""
+    prompts = [prompt_ids(tokenizer, row) for row in rows]
+    for feature in evaluation_features(feature_names(model=model)):
+        prompts = feature.wrap_prompts(model, rows, prompts)
+    return prompts
+
+
 def opened_reasoning(tokenizer: Tokenizer, prompt: list[int]) -> str:
     """The tag, such as `<think>`, with which `prompt` ends by opening a reasoning block; else ""."""
     tail = [token for token in prompt[-24:] if token < len(tokenizer)]  # larger ids stand for images
@@ -168,9 +176,7 @@ def generate_ids(
     progress: str | None = None,
 ) -> list[list[int]]:
     """The token ids of every sample, grouped by row, each with its stop token if it reached one."""
-    prompts = [prompt_ids(tokenizer, row) for row in rows]
-    for feature in evaluation_features(feature_names(model=model)):
-        prompts = feature.wrap_prompts(model, rows, prompts)
+    prompts = model_prompts(model, tokenizer, rows)
     repeated = [ids for ids in prompts for _ in range(decoding.samples)]
     sampling = Sampling(decoding.max_new_tokens, stops, temperature=decoding.temperature)
     if isinstance(decoding, BeamSearch):

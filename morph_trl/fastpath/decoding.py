@@ -105,7 +105,9 @@ class Batch:
 
     def _prefill(self, entering: list[Request], slots: int, more_wait: bool) -> list[list[int]]:
         self.cache.add([(len(row.inputs), row.prefix) for row in entering], slots)
-        layout = Prefill(self.cache, [row.inputs for row in entering], self.context, more_wait and self.hooks.is_plain)
+        layout = Prefill(
+            self.cache, [row.inputs for row in entering], self.context, more_wait and self.hooks.is_stateless
+        )
         duplicates = self._duplicates(entering)
         ends = layout.ends[duplicates.distinct] if duplicates else layout.ends
         hidden = self.backbone(layout.tokens, layout.positions, layout, ends)
@@ -116,7 +118,9 @@ class Batch:
 
     def _duplicates(self, rows: list[Request]) -> Duplicates | None:
         """Only a CPU takes longer for more rows. A feature may keep a state for each row."""
-        return Duplicates.among(rows) if self.device.type == "cpu" and self.hooks.is_plain and not self.graph else None
+        return (
+            Duplicates.among(rows) if self.device.type == "cpu" and self.hooks.is_stateless and not self.graph else None
+        )
 
     def _draw(self, hidden: Tensor, duplicates: Duplicates | None = None) -> Tensor:
         logits = head_logits(self.lm, hidden)
@@ -146,11 +150,11 @@ class Batch:
 
     def _decode(self) -> list[list[int]]:
         """One token for each row, or several before the device is read."""
-        steps = min(steps_per_read(self.device) if self.hooks.is_plain else 1, self._room())
+        steps = min(steps_per_read(self.device) if self.hooks.is_stateless else 1, self._room())
         self.cache.reserve(steps)
         held, drawn = self.cache.lengths, []
         tokens, lengths = self._tensor([row.completion[-1] for row in self.rows]), self._tensor(held)
-        if not self.hooks.is_plain:
+        if not self.hooks.is_stateless:
             tokens = self.hooks.next_inputs(tokens, self._tensor(self._inputs))
             self._inputs = tokens.tolist()
         duplicates = self._duplicates(self.rows) if steps == 1 else None
@@ -194,7 +198,7 @@ class Batch:
             unfinished.append(self._runs_on(row))
             if tokens:
                 yield row, tokens, not unfinished[-1]
-        if not any(unfinished) and self.hooks.is_plain and not self.context and not self.rows[0].prefix:
+        if not any(unfinished) and self.hooks.is_stateless and not self.context and not self.rows[0].prefix:
             sequence = np.concatenate([self.rows[0].inputs, self.rows[0].completion])[:-1]
             self.context = Context(sequence, {i: x[:, 0, :, : len(sequence)] for i, x in self.cache.own.layers.items()})
         if not all(unfinished):

@@ -20,7 +20,9 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMS
 from morph_trl.fastpath.kernels import RMSNorm, has_foreign_forward, linear_parts
 from morph_trl.fastpath.packing import Group, Product
 from morph_trl.models.architectures import architecture
+from morph_trl.models.hooks import LayerHooks, forward_hooks
 from morph_trl.models.layouts import Layout
+from morph_trl.utils.types import Kwargs
 
 # What a product does to its input first: a norm, `swiglu`, or nothing.
 Before: TypeAlias = LlamaRMSNorm | Literal["gate"] | None
@@ -63,13 +65,14 @@ def _is_altered(module: nn.Module) -> bool:
     """Whether a feature, a library or the user has hooked or patched `module`, which a direct run would skip."""
     own = vars(module)
     pre_hooks = sum(not getattr(hook, "only_guards", False) for hook in module._forward_pre_hooks.values())
-    if pre_hooks > ("attention_configs" in own) or module._forward_hooks or "_call_impl" in own:
+    patched = "_call_impl" in own and not getattr(own["_call_impl"], "has_layer_hooks", False)
+    if pre_hooks > ("attention_configs" in own) or module._forward_hooks or patched:
         return True
     return bool(module._backward_hooks or module._backward_pre_hooks) or has_foreign_forward(module)
 
 
 class DirectBackbone:
-    """A `Backbone`. Build it only for a model that has `direct_groups`.
+    """A `Backbone`. Build it only for a model that has `direct_groups`, and whose `ForwardHooks` run directly.
 
     Args:
         norm: By default the CPU's.
@@ -79,10 +82,21 @@ class DirectBackbone:
     def __init__(self, lm: PreTrainedModel, project: Project, norm: Norm | None = None, in_fp32: bool = True) -> None:
         self.backbone, self.in_fp32, norm = lm.base_model, in_fp32, norm or _norm
         self.layers = [_Layer.of(layer, project, norm) for layer in self.backbone.layers[: lm.config.num_hidden_layers]]
-        self.norm = norm(self.backbone.norm)
+        self.norm, self.hooks = norm(self.backbone.norm), forward_hooks(lm)
 
-    def __call__(self, input_ids: Tensor, positions: Tensor, layout: Layout, wanted: Tensor | None = None) -> Tensor:
-        return self.from_embeddings(self.backbone.embed_tokens(input_ids), positions, layout, wanted)
+    def __call__(
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        layout: Layout,
+        wanted: Tensor | None = None,
+        pass_kwargs: Kwargs | None = None,
+    ) -> Tensor:
+        if (hooks := self.hooks.layer_hooks(input_ids, layout, pass_kwargs or {})) is None:
+            return self.from_embeddings(self.backbone.embed_tokens(input_ids), positions, layout, wanted)
+        hidden = self.from_embeddings(hooks.embeddings(), positions, layout, hooks=hooks)
+        hooks.finish(hidden)
+        return hidden if wanted is None else hidden.index_select(0, wanted)
 
     def from_embeddings(
         self,
@@ -91,6 +105,7 @@ class DirectBackbone:
         layout: Layout,
         wanted: Tensor | None = None,
         outputs: list[Tensor] | None = None,
+        hooks: LayerHooks | None = None,
     ) -> Tensor:
         """Each layer's output is appended to `outputs`, if that is given."""
         x = x.flatten(0, 1)
@@ -100,7 +115,10 @@ class DirectBackbone:
         cos, sin = (part.unsqueeze(2) for part in self.backbone.rotary_emb(x, positions))  # [rows, columns, 1, size]
         sin[..., : sin.shape[-1] // 2].neg_()  # so that rotating by half is one `roll`
         for layer in self.layers:
-            run = partial(layer.run, cos, sin, layout, wanted if layer is self.layers[-1] else None)
+            if hooks:
+                run = partial(layer.run_with_hooks, cos, sin, layout, hooks)
+            else:
+                run = partial(layer.run, cos, sin, layout, wanted if layer is self.layers[-1] else None)
             x = layer.checkpoint(run, x) if layer.checkpoint else run(x)
             if outputs is not None:
                 outputs.append(x)
@@ -143,6 +161,21 @@ class _Layer:
         )
 
     def run(self, cos: Tensor, sin: Tensor, layout: Layout, wanted: Tensor | None, x: Tensor) -> Tensor:
+        mixed = self._attend(cos, sin, layout, x)
+        if wanted is not None:
+            x, mixed = x.index_select(0, wanted), mixed.index_select(0, wanted)
+        x = x.add(self.output(mixed), alpha=self.residual_multiplier)
+        return x.add(self.down(self.gate_up(x)), alpha=self.residual_multiplier)
+
+    def run_with_hooks(self, cos: Tensor, sin: Tensor, layout: Layout, hooks: LayerHooks, x: Tensor) -> Tensor:
+        x = hooks.before_layer(self.index, x)
+        if (self.index, "attention") not in hooks.skipped:
+            x = x.add(self.output(self._attend(cos, sin, layout, x)), alpha=self.residual_multiplier)
+        own = None if (self.index, "mlp") in hooks.skipped else self.down(self.gate_up(x))
+        added = hooks.after_mlp(self.index, x, own)
+        return x if added is None else x.add(added, alpha=self.residual_multiplier)
+
+    def _attend(self, cos: Tensor, sin: Tensor, layout: Layout, x: Tensor) -> Tensor:
         (rows, columns, _, size), (heads, key_heads) = cos.shape, self.heads
         qkv = self.qkv(x).view(rows, columns, -1, size)
         qk, value = qkv.split_with_sizes((heads + key_heads, key_heads), 2)
@@ -152,11 +185,7 @@ class _Layer:
         if self.rotates:
             qk = (qk * cos).addcmul_(qk.roll(size // 2, 3), sin)
         query, key = qk.transpose(1, 2).split_with_sizes(self.heads, 1)
-        mixed = layout.attend(self.index, query, key, value.transpose(1, 2), *self.settings).reshape(rows * columns, -1)
-        if wanted is not None:
-            x, mixed = x.index_select(0, wanted), mixed.index_select(0, wanted)
-        x = x.add(self.output(mixed), alpha=self.residual_multiplier)
-        return x.add(self.down(self.gate_up(x)), alpha=self.residual_multiplier)
+        return layout.attend(self.index, query, key, value.transpose(1, 2), *self.settings).reshape(rows * columns, -1)
 
 
 def packed_projection(products: dict[Group, Product], group: Group, before: Before) -> Product:

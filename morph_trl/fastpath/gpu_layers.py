@@ -14,7 +14,7 @@ from torch.nn.functional import dropout, linear, rms_norm, silu
 from transformers import PreTrainedModel
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from morph_trl.fastpath.direct import Backbone, Before, DirectBackbone, direct_groups
+from morph_trl.fastpath.direct import Before, DirectBackbone, direct_groups
 from morph_trl.fastpath.kernels import Lora, base_and_lora
 from morph_trl.fastpath.matmul import compute_dtype
 from morph_trl.fastpath.packing import Group, Product
@@ -24,7 +24,7 @@ def runs_on(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def gpu_backbone(lm: PreTrainedModel) -> Backbone | None:
+def gpu_backbone(lm: PreTrainedModel) -> Callable[..., Tensor] | None:
     """`lm`'s backbone with its adapter as it is now, or None if the model's own modules have to run."""
     if not runs_on(lm.device) or not (groups := direct_groups(lm, base_and_lora)):
         return None

@@ -44,7 +44,7 @@ class GuidedSampler:
 
     def in_order(self, requests: list[GuidedRequest]) -> deque[GuidedRequest]:
         """`requests` in the order that computes least."""
-        share = self.continuous and self.hooks.is_plain and not self._batch.graph
+        share = self.continuous and self.hooks.is_stateless and not self._batch.graph
         queued = queue_up([row.inputs for row in requests], self.limit.limit, share)
         return deque(replace(requests[row.index], prefix=row.prefix) for row in queued)
 

@@ -190,10 +190,11 @@ class Sampler:
         hooks = forward_hooks(self.lm)
         with self.prepared(1, _PACK_FROM_STEPS) as backbone:
             unmatched = unmatched_options(self.lm.generation_config, _NEUTRAL)
-            if unmatched or unsupported_reason(self.model) or not hooks.is_plain:
+            if unmatched or unsupported_reason(self.model) or not hooks.is_stateless:
                 transformers_generate(self.model, [prompt], sampling, streamer=streamer)
                 return
-            requests = queue_up([np.array(self.checked([prompt], sampling, None)[0])], 1, share=False)
+            inputs = hooks.expand(np.array(self.checked([prompt], sampling, None)[0]))[0]
+            requests = queue_up([inputs], 1, share=False)
             batch, self._context = self.batch(hooks, backbone, sampling, self._context), None
             streamer.put(torch.tensor(prompt))
             for _, tokens, _ in batch.run(requests, lambda _: 1):
@@ -231,7 +232,7 @@ class Sampler:
         hooks, indices = forward_hooks(self.lm), list(prompts)
         batch = self.batch(hooks, backbone, sampling, None)
         inputs = [hooks.expand(np.array(prompt))[0] for prompt in prompts.values()]
-        for row, _, finished in batch.run(queue_up(inputs, limit.limit, hooks.is_plain and not batch.graph), limit):
+        for row, _, finished in batch.run(queue_up(inputs, limit.limit, hooks.is_stateless and not batch.graph), limit):
             if finished:
                 finish(indices[row.index], row.completion)
 
@@ -247,7 +248,9 @@ class Sampler:
         static = hooks.is_plain and not fused_experts(self.lm) and sampling.max_new_tokens >= _GRAPH_FROM_TOKENS
         usable = static and self.graph and not self.graph.failure
         graph = self.graph if usable and not graphs.has_foreign_hooks(self.lm.base_model) else None
-        return kind(self.lm, hooks, backbone, sampling, self.drafts and hooks.is_plain and not graph, graph, context)
+        return kind(
+            self.lm, hooks, backbone, sampling, self.drafts and hooks.is_stateless and not graph, graph, context
+        )
 
     @contextmanager
     def prepared(self, rows: int, steps: int, feature_runs_direct: bool = False) -> Iterator[Backbone]:
@@ -257,7 +260,7 @@ class Sampler:
         else:
             accept_layouts(self.lm)
             keep_freed_memory()
-        direct = not reason and forward_hooks(self.lm).is_plain
+        direct = not reason and forward_hooks(self.lm).runs_directly
         with (
             oom_advice(_OOM_ADVICE),
             inference(self.model),

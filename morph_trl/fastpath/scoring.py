@@ -18,7 +18,6 @@ from morph_trl.data.masks import IGNORE
 from morph_trl.fastpath.allocator import fits_the_heap, keep_freed_memory
 from morph_trl.fastpath.attention import TreeLayout
 from morph_trl.fastpath.backbone import unsupported_scoring_reason
-from morph_trl.fastpath.direct import DirectBackbone
 from morph_trl.fastpath.gpu_layers import gpu_backbone
 from morph_trl.fastpath.head import Head
 from morph_trl.fastpath.matmul import compute_dtype, padding
@@ -222,17 +221,19 @@ def _forward(
     """The hidden states at `scored`, each layer's router logits at `routed`, and the hooks' arguments to this call."""
     device = inputs.device
     kwargs = hooks.pass_kwargs() | ({} if routed is None else {"output_router_logits": True})
-    direct = hooks.is_plain and routed is None
+    direct = hooks.runs_directly and routed is None
     if direct and (on_gpu := gpu_backbone(lm)):
         positions = torch.from_numpy(plan.positions).to(device)
-        return on_gpu(inputs[None], positions[None], TreeLayout(plan, device), scored), [], kwargs
-    if direct and (backbone := trainable_backbone(lm)):
-        return _run_directly(backbone, plan, scored, compute_dtype(next(lm.parameters()))).to(lm.dtype), [], kwargs
-    if hooks.is_plain and device.type == "cpu":
-        plan = plan.padded(padding(len(plan.tokens), compute_dtype(next(lm.parameters()))))
+        return on_gpu(inputs[None], positions[None], TreeLayout(plan, device), scored, kwargs), [], kwargs
+    backbone, dtype = trainable_backbone(lm) if direct else None, compute_dtype(next(lm.parameters()))
+    if (backbone or hooks.is_plain) and device.type == "cpu":
+        plan = plan.padded(padding(len(plan.tokens), dtype))
         inputs = torch.from_numpy(plan.tokens)
-    positions = torch.from_numpy(plan.positions).to(device)
-    layout, for_mixers = TreeLayout(plan, device), mixer_kwargs(lm, plan, device)
+    positions, layout = torch.from_numpy(plan.positions).to(device), TreeLayout(plan, device)
+    if backbone:
+        wanted = pad(scored, (0, padding(len(scored), dtype)))
+        return backbone(inputs[None], positions[None], layout, wanted, kwargs)[: len(scored)].to(lm.dtype), [], kwargs
+    for_mixers = mixer_kwargs(lm, plan, device)
     output = run_backbone(lm, positions[None], layout, input_ids=inputs[None], **for_mixers, **kwargs)
     states = output.last_hidden_state.squeeze(0).index_select(0, scored)  # [scored, hidden]
     if routed is None:
@@ -240,12 +241,6 @@ def _forward(
     # The balance loss counts a shared token once for each row that has it.
     index = torch.from_numpy(routed).to(device)
     return states, [logits.flatten(0, -2).index_select(0, index) for logits in output.router_logits or ()], kwargs
-
-
-def _run_directly(backbone: DirectBackbone, plan: Plan, scored: Tensor, dtype: torch.dtype) -> Tensor:
-    plan, wanted = plan.padded(padding(len(plan.tokens), dtype)), pad(scored, (0, padding(len(scored), dtype)))
-    tokens, positions = (torch.from_numpy(x)[None] for x in (plan.tokens, plan.positions))
-    return backbone(tokens, positions, TreeLayout(plan, tokens.device), wanted)[: len(scored)]
 
 
 def _backward_early(lm: PreTrainedModel, scores: dict[str, Tensor], auxiliary: Tensor | float) -> dict[str, Tensor]:

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from morph_trl.feature import FEATURES, Components, detect, hook_classes
 from morph_trl.models.common import causal_lm
+from morph_trl.models.layouts import Layout
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.types import JsonDict, Kwargs, Model
 
@@ -35,6 +36,24 @@ class Decoder(Protocol):
         """Feed one token to each live row, and update `hidden`."""
 
 
+class LayerHooks(Protocol):
+    """What a feature does inside the direct layers, during one pass. Hidden states are [tokens, hidden]."""
+
+    skipped: frozenset[tuple[int, str]]  # each a layer's index, and "attention" or "mlp"
+
+    def embeddings(self) -> Tensor:
+        """The first layer's input [rows, columns, hidden]."""
+
+    def before_layer(self, layer: int, x: Tensor) -> Tensor:
+        """The residual stream as `layer` gets it."""
+
+    def after_mlp(self, layer: int, x: Tensor, output: Tensor | None) -> Tensor | None:
+        """What to add to the stream `x` in place of its MLP's `output`, which is None if that is skipped."""
+
+    def finish(self, hidden: Tensor) -> None:
+        """Observe the last hidden states of all tokens."""
+
+
 class ForwardHooks:
     """How the fast path and the sampler run one model for one batch. The defaults run the plain backbone.
 
@@ -49,6 +68,20 @@ class ForwardHooks:
     def is_plain(self) -> bool:
         """Whether no feature takes part, so that the backbone's inputs are the token ids."""
         return type(self) is ForwardHooks
+
+    @property
+    def is_stateless(self) -> bool:
+        """Whether a sampled token is the next input as it is, and a row's only state is its keys and values."""
+        return self.is_plain
+
+    @property
+    def runs_directly(self) -> bool:
+        """Whether the direct layers, with `layer_hooks`, compute what the model's modules do."""
+        return self.is_plain
+
+    def layer_hooks(self, inputs: Tensor, layout: Layout, kwargs: Kwargs) -> LayerHooks | None:
+        """For one pass of the direct layers over `inputs` [rows, columns]. `kwargs` are from `pass_kwargs`."""
+        return None
 
     def mark_prompt(self, ids: list[int], skill: str | None) -> list[int]:
         """The ids of a prompt to generate from, with whatever the feature stores in their high bits."""

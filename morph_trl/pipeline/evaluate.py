@@ -52,6 +52,7 @@ class Evaluator:
 
     task: Task | None
     run: Callable[[Model, Tokenizer], Evaluation]
+    rows: list[Row] = field(default_factory=list)  # each has a `prompt`; a benchmark has none
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +119,7 @@ def evaluate_saved(request: EvalRequest) -> JsonDict:
     names, options = request.models, request.task_options
     if request.output:
         check_output(request.output, [*names, request.verifier, options.get("data"), options.get("test_data")])
-    evaluator, names = _prepare(request)
+    evaluator, names = prepare_evaluation(request)
     judge = _open_judge(request, len(names))
     drift = _drift_between(request, *names) if len(names) == 2 and not request.skip_drift else None
     others = [_evaluate_one(name, evaluator, request, drift.record if drift else None) for name in names[:-1]]
@@ -147,11 +148,11 @@ def evaluate_saved(request: EvalRequest) -> JsonDict:
 
 def evaluate_each(request: EvalRequest) -> list[Evaluation]:
     """Any number of models on the same rows. The last one's job decides how those are read."""
-    evaluator, names = _prepare(request)
+    evaluator, names = prepare_evaluation(request)
     return [_evaluate_one(name, evaluator, request) for name in names]
 
 
-def _prepare(request: EvalRequest) -> tuple[Evaluator, list[str]]:
+def prepare_evaluation(request: EvalRequest) -> tuple[Evaluator, list[str]]:
     """Also returns the models, with any baseline."""
     tokenizers = list(map(request.tokenizer, request.models))
     if request.benchmark:
@@ -230,7 +231,7 @@ def _grading(request: EvalRequest, task: Task, rows: list[Row], trained: Tokeniz
         prompted = with_trained_defaults(with_template(tokenizer, task.template), trained)
         return evaluate(model, prompted, task, rows, **settings)
 
-    return Evaluator(task, evaluator)
+    return Evaluator(task, evaluator, rows)
 
 
 def _held_out(rows: Dataset, name: str) -> Dataset:
@@ -299,7 +300,7 @@ def evaluator_without_task(request: EvalRequest, trained: Tokenizer) -> Evaluato
             feature.check_rows(own, references.examples)
     decoding = request.decoding(references)
     run = partial(references.evaluate, decoding=decoding, ablations=request.ablations, metric=request.metric)
-    return Evaluator(references, run)
+    return Evaluator(references, run, references.rows())
 
 
 def _with_baseline(request: EvalRequest, trained: Tokenizer, warns: bool) -> list[str]:
@@ -322,15 +323,20 @@ def _evaluate_one(
     # The previous model has reference cycles, so only a collection frees it.
     gc.collect()
     logger.info(f"Evaluating {name}")
+    model, tokenizer = load_for_evaluation(name, request)
+    evaluation = evaluator.run(model, tokenizer)
+    if then:
+        then(model)
+    return evaluation
+
+
+def load_for_evaluation(name: str, request: EvalRequest) -> tuple[Model, Tokenizer]:
     model, tokenizer = loading.load_model(
         name, dtype=request.dtype, load_in_4bit=request.load_in_4bit, trust_remote_code=request.trust_remote_code
     )
     for feature in request.features():
         feature.setup_model(model, request.models)
-    evaluation = evaluator.run(model, tokenizer)
-    if then:
-        then(model)
-    return evaluation
+    return model, tokenizer
 
 
 def mine_saved(

@@ -167,6 +167,8 @@ def build_trainer(stage: Stage, inputs: Inputs, progress: Progress) -> MorphTrai
         feature.before_loading(inputs)
     rewards = load_rewards(stage, inputs.rewards, inputs.features)
     model, peft_config = load_policy(stage, inputs.tokenizer)
+    for feature in inputs.features:
+        feature.after_loading(model)
     rows = inputs.train
     if stage.data.replay:
         from morph_trl.pipeline.replay import with_replay

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import ClassVar
 
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase, Trainer
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, Trainer
 
 from morph_trl.data.holdout import Holdout
 from morph_trl.data.job import Job
@@ -118,11 +118,14 @@ class StageFeature:
     def before_loading(self, inputs: Inputs) -> None:
         """Do what needs the memory that the model is about to take."""
 
+    def after_loading(self, model: PreTrainedModel) -> None:
+        """Change the starting model before the trainer gets it."""
+
     def setup_trainer(self, trainer: Trainer, inputs: Inputs) -> None:
         """Add callbacks."""
 
     def report(self, metrics: dict[str, JsonDict]) -> None:
-        """Log the feature's metrics from the last held-out evaluation."""
+        """Log the feature's metrics from the last held-out evaluation, and whatever else it has to say at the end."""
 
     def predict(self, result: ModelInfo, mined: str | None) -> ModelInfo:
         """Adjust `result`, the model that the stage is expected to save, when a pipeline is checked up front.

@@ -83,7 +83,10 @@ class ModelOptions(ModelConfig):
     dropout: float = _option(0.0, "When SFT trains all weights: the rate of residual dropout.")
     balance_each_layer: bool = _option(False, "SFT: balance the experts within each layer, not over all layers pooled.")
     components: list[str] | None = _option(
-        None, "MORPH components beside LoRA: names, `all`, or settings as in '{mod: {weight: 0.02}}'."
+        None, "MORPH components beside LoRA: names, `all`, `recommended`, or settings as in '{mod: {weight: 0.02}}'."
+    )
+    add_skills: list[str] | None = _option(
+        None, "SFT of an adapter with a skill_module: learn these new skills, and leave the others exactly as they are."
     )
     prune_every: int = _option(0, "Mask the least salient experts every so many steps. 0 is off.")
     prune_keep: float = _option(0.75, "The share of the experts that `prune_every` leaves.")
@@ -168,7 +171,7 @@ def table_options(task: str | None, settings: JsonDict) -> JsonDict:
 
 
 def named_components(value: object) -> JsonDict:
-    """Parse the option `components` into {name: settings or None}. `all` stays a name."""
+    """Parse the option `components` into {name: settings or None}. `all` and `recommended` stay names."""
     named: JsonDict = {}
     for entry in [] if value in (None, False, "none", ["none"]) else value if isinstance(value, list) else [value]:
         if isinstance(entry, dict) or isinstance(entry, str) and ":" in entry:

@@ -40,7 +40,7 @@ def _is_plain_lora(init_kwargs: Kwargs, run: RunSetup) -> bool:
     """Whether the run is LoRA on unquantized weights, on the direct layers of the fast path."""
     args, adapter = init_kwargs["args"], adapter_of(init_kwargs)
     quantized = init_kwargs.get("quantization_config") or getattr(init_kwargs["model"], "is_quantized", False)
-    is_lora = adapter is not None and adapter.peft_type == "LORA"
+    is_lora = adapter is not None and adapter.peft_type in ("LORA", "MORPH")
     direct = args.fast_path and all(feature.keeps_direct_layers for feature in run.features.values())
     return is_lora and direct and not (quantized or sharding(args))
 

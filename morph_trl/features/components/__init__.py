@@ -1,5 +1,6 @@
 """The MORPH components: small trainable modules beside LoRA, chosen by name in `MorphConfig`."""
 
+from morph_trl.features.components.adding import add_skills
 from morph_trl.features.components.config import MorphConfig
 from morph_trl.features.components.controls import (
     component_names,
@@ -16,6 +17,7 @@ from morph_trl.features.components.dataset import trainable_components
 
 __all__ = [
     "MorphConfig",
+    "add_skills",
     "component_names",
     "mark",
     "parameter_counts",

@@ -37,6 +37,7 @@ class Controls:
     off: frozenset[str] = frozenset()
     skill: str | None = None
     iterations: int | None = None
+    learning: tuple[str, ...] = ()  # after `add_skills`, the skills whose experts are all that trains
     prompt_marks: Tensor | None = None  # [batch, tokens], while `generate` runs on unmarked ids
     tally: AuxiliaryLosses | None = None  # filled by the next call of the model
 

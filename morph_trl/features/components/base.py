@@ -29,11 +29,13 @@ class ComponentConfig:
         name: The component's key in `MorphConfig.components`.
         learns_from: What the dataset must have to train it: "skills", "verdicts", "prompts" or a column's name.
         serves: The components that it modifies. The adapter must have at least one of them.
+        stateless: Whether it needs neither marks nor earlier tokens. If all do, decoding keeps its drafts and prefixes.
     """
 
     name: ClassVar[str]
     learns_from: ClassVar[str | None] = None
     serves: ClassVar[tuple[str, ...]] = ()
+    stateless: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -55,6 +57,11 @@ class ComponentConfig:
                 valid = isinstance(value, tuple) and all(type(item) is kind for item in value)
                 valid = valid and len(set(value)) == len(value) and bool(value or option.default == ())
                 self.require(valid, option.name, f"a list of distinct {what}")
+
+    @property
+    def gates_tokens(self) -> bool:
+        """Whether `Component.gate` differs between tokens, which only the model's own modules can run."""
+        return False
 
     def fitted(self, rows: Iterable[Row]) -> Self:
         """Return a copy with the options that a new adapter infers from its training `rows`."""
@@ -161,6 +168,10 @@ class Component(nn.Module):
     def gate(self, layer: int, sublayer: str, x: Tensor, state: ForwardPass) -> Tensor | None:
         """Return a factor [batch, tokens, 1] for a sublayer's output. Tokens whose factor is zero are not computed."""
         return None
+
+    def always_skipped(self) -> set[tuple[int, str]]:
+        """Return each layer and sublayer whose `gate` is zero for all tokens."""
+        return set()
 
     def read(self, hidden: Tensor, state: ForwardPass) -> None:
         """Observe the backbone's last hidden states."""

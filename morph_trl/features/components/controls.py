@@ -49,7 +49,7 @@ def read_vocabulary(model: nn.Module, tokenizer: PreTrainedTokenizerBase) -> Non
     """Give a new `code_bias` the text of each token. Call it after `get_peft_model`; Morph's trainers do so themselves.
 
     Args:
-        model: nn.Module model. A `code_bias` that has a vocabulary keeps it.
+        model: A model. A `code_bias` that has a vocabulary keeps it.
         tokenizer: The model's tokenizer.
     """
     for module in model.modules():
@@ -101,7 +101,7 @@ def mark(model: nn.Module, prompt: Sequence[int], answer: Sequence[int] = (), sk
     The model, `generate` and the sampler accept marked ids. A tokenizer does not.
 
     Args:
-        model: nn.Module model. One without components gets plain ids.
+        model: A model. One without components gets plain ids.
         prompt: The prompt's token ids. A scratchpad is inserted after them.
         answer: The answer's token ids.
         skill: The row's skill. None defers to `using_skill`.

@@ -21,6 +21,7 @@ _GAIN = 4.0  # at the learning rate of the other gates, these barely learn to te
 @dataclass(frozen=True)
 class CoordinatorConfig(ComponentConfig):
     name = "coordinator"
+    stateless = True
     serves = ("skill_module", "code_bias", "memory", "reasoner", "moe_block")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
@@ -9,10 +10,13 @@ from transformers import PreTrainedModel
 
 from morph_trl.feature import Components
 from morph_trl.features.components.active import ActiveComponents, active_components, examples_at
+from morph_trl.features.components.base import ForwardPass
 from morph_trl.features.components.config import check_skills, read_components
 from morph_trl.features.components.controls import component_names, switched_off
+from morph_trl.features.components.effects import InDirectLayers
 from morph_trl.features.components.marks import TOKEN, VERDICT, last_answer, marked, without_media
 from morph_trl.models.hooks import ForwardHooks, ModelFeature, Source
+from morph_trl.models.layouts import Layout
 from morph_trl.models.saved import saved_components
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.types import JsonDict, Kwargs, Model
@@ -27,7 +31,7 @@ class ComponentModel(ModelFeature):
 
     def forward_hooks(self, lm: PreTrainedModel) -> ForwardHooks:
         active = active_components(lm)
-        return _ActiveHooks(active) if active else _DisabledHooks()
+        return _ActiveHooks(lm, active) if active else _DisabledHooks()
 
     def component_names(self, model: Model) -> list[str]:
         return component_names(model)
@@ -54,6 +58,8 @@ class ComponentModel(ModelFeature):
 class _DisabledHooks(ForwardHooks):
     """A disabled adapter ignores marks, so rows that differ only in their marks can share a prefix."""
 
+    is_stateless = runs_directly = True
+
     def expand(self, ids: np.ndarray) -> tuple[np.ndarray, None]:
         return TOKEN.get(without_media(ids.astype(np.int64))), None
 
@@ -61,12 +67,25 @@ class _DisabledHooks(ForwardHooks):
 class _ActiveHooks(ForwardHooks):
     """The backbone takes cells in place of token ids, and the components' losses go to the trainer. See `marks`."""
 
-    def __init__(self, active: ActiveComponents) -> None:
-        self.active, self.tally = active, active.controls.tally
+    def __init__(self, lm: PreTrainedModel, active: ActiveComponents) -> None:
+        self.lm, self.active, self.tally = lm, active, active.controls.tally
         self.collects_loss = self.tally is not None
 
+    @cached_property
+    def is_stateless(self) -> bool:
+        return self.runs_directly and all(part.config.stateless for part in self.active.parts.values())
+
+    @cached_property
+    def runs_directly(self) -> bool:
+        return not any(part.config.gates_tokens for part in self.active.parts.values())
+
+    def layer_hooks(self, inputs: Tensor, layout: Layout, kwargs: Kwargs) -> InDirectLayers:
+        state = ForwardPass(inputs, layout, self.active.parts, self.active.controls.iterations, kwargs.get("readings"))
+        return InDirectLayers(self.lm, state)
+
     def mark_prompt(self, ids: list[int], skill: str | None) -> list[int]:
-        return self.active.prompt(ids, skill)
+        prompt = self.active.prompt(ids, skill)  # its mark would keep drafts and shared prefixes from matching
+        return [TOKEN.get(without_media(token)) for token in prompt] if self.is_stateless else prompt
 
     def mark_row(self, ids: Sequence[int], labels: Sequence[int]) -> list[int]:
         return marked(ids, last_answer(labels))

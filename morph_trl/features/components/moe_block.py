@@ -24,6 +24,7 @@ from morph_trl.features.components.base import Component, ComponentConfig, Examp
 @dataclass(frozen=True)
 class MoeBlockConfig(ComponentConfig):
     name = "moe_block"
+    stateless = True
     experts: int = 8
     top_k: int = 2
     rank: int = 8

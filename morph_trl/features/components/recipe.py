@@ -67,7 +67,7 @@ def morph_stage(argv: Sequence[str]) -> Stage:
     _set_sparsity(stage, sparsity)
     _limit_pruning(
         stage,
-        inherited or stage.components,
+        {} if stage.model.add_skills else inherited or stage.components,
         asked=not chosen.isdisjoint(("prune_every", "prune_keep", "prune_criterion")),
     )
     _set_memory_defaults(stage)

@@ -15,6 +15,7 @@ from morph_trl.features.components.reasoner import Reasoner
 from morph_trl.features.components.scratchpad import Scratchpad
 from morph_trl.features.components.skill_module import SkillModule
 from morph_trl.features.components.verifier import Verifier
+from morph_trl.utils.types import JsonDict
 
 _CLASSES: tuple[type[Component], ...] = (
     SkillModule,
@@ -40,3 +41,5 @@ class _Registry(UserDict):
 
 FOR_TEXT = {component.config_class.name: component for component in _CLASSES}  # these need no attached files
 COMPONENTS = _Registry(FOR_TEXT | feature.COMPONENTS)
+# `--components recommended`, with their options. docs/components.md has the measurements behind it.
+RECOMMENDED: dict[str, JsonDict | None] = {"skill_module": None}

@@ -6,17 +6,20 @@ from pathlib import Path
 
 import torch
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, PreTrainedConfig, Trainer
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, Trainer
 
 from morph_trl.data.attachments import ATTACHMENTS
 from morph_trl.data.unused import component_columns
 from morph_trl.feature import Components
 from morph_trl.features.components import MorphConfig, trainable_components
+from morph_trl.features.components.active import active_components
+from morph_trl.features.components.adding import add_skills, check_only_skills, with_skills
 from morph_trl.features.components.anatomy import host_of
 from morph_trl.features.components.config import component_configs
+from morph_trl.features.components.costs import cost_lines
 from morph_trl.features.components.dataset import has_column, skills_in
 from morph_trl.features.components.judge import check_judge, no_verifier, verifier_reward
-from morph_trl.features.components.registry import COMPONENTS
+from morph_trl.features.components.registry import COMPONENTS, RECOMMENDED
 from morph_trl.models.distributed import check_shardable
 from morph_trl.models.saved import adapter_base, base_config
 from morph_trl.stage.hooks import Inputs, ModelInfo, StageFeature
@@ -29,6 +32,8 @@ _VERIFIER_METRICS = ("verifier_auc", "best_of_n", "one_sample")
 
 
 class ComponentStage(StageFeature):
+    trainer: Trainer | None = None
+
     def read_options(self) -> None:
         self.stage.components = parse_components(self.stage.model.components)
 
@@ -52,14 +57,21 @@ class ComponentStage(StageFeature):
         if stage.components and not start.is_adapter:
             trust = stage.args.trust_remote_code
             stage.components = fitting_components(stage.components, model.components, start.config, trust)
+        if model.add_skills:
+            if not stage.method.supervised or stage.data.replay or model.prune_every:
+                raise MorphError("`add_skills` trains only the new skills, in SFT: no `replay` or `prune_every`.")
+            with_skills(start.components, model.add_skills)
         if (judge := self._verifier_source()) and not start.predicted:
             check_judge(judge[0], stage.args.trust_remote_code, judge[1])
         elif judge and not stage.data.verifier and "verifier" not in start.components:
             raise no_verifier("The model that it starts from")
 
     def transform(self, inputs: Inputs) -> None:
-        """Enable the component that reads each column of documents, images or videos."""
+        """Enable the component that reads each column of documents, images or videos, and the added skills."""
         stage = self.stage
+        if skills := stage.model.add_skills:
+            check_only_skills(inputs.train, skills)
+            inputs.components = with_skills(inputs.components, skills)
         for name, component in COMPONENTS.items():
             column = component.config_class.learns_from
             if column not in ATTACHMENTS or name in inputs.components or not has_column(inputs.train, column):
@@ -121,7 +133,12 @@ class ComponentStage(StageFeature):
             )
         return path, None if data.verifier else model.model_revision
 
+    def after_loading(self, model: PreTrainedModel) -> None:
+        if self.stage.model.add_skills:
+            add_skills(model, *self.stage.model.add_skills)
+
     def setup_trainer(self, trainer: Trainer, inputs: Inputs) -> None:
+        self.trainer = trainer
         asked, inherited = self.stage.components, inputs.inherited
         differing = [
             name for name, own in asked.items() if name not in inherited or own not in (inherited[name], type(own)())
@@ -135,9 +152,14 @@ class ComponentStage(StageFeature):
     def report(self, metrics: dict[str, JsonDict]) -> None:
         if shown := [f"{name} {with_interval(metrics[name])}" for name in _VERIFIER_METRICS if name in metrics]:
             logger.info(f"The verifier on held-out questions, with 95% intervals: {', '.join(shown)}")
+        if self.trainer and (active := active_components(self.trainer.model)):
+            with self.trainer.accelerator.autocast():
+                logger.info("\n".join(cost_lines(self.trainer.model, active)))
 
     def predict(self, result: ModelInfo, mined: str | None) -> ModelInfo:
         """Predict the components for mined rows, which do not exist yet but will have the skills of the task's rows."""
+        if self.stage.model.add_skills:
+            return replace(result, components=with_skills(result.components, self.stage.model.add_skills))
         if mined is None or result.components:
             return result
         if (task := self.stage.task) is None:
@@ -154,6 +176,7 @@ def parse_components(value: object) -> Components:
     """Parse the recipe option `components` into configs by name."""
     named = named_components(value)
     everything = dict.fromkeys(COMPONENTS if named.pop("all", True) is None else ())
+    everything |= RECOMMENDED if named.pop("recommended", True) is None else {}
     components = {name: _parse_floats(options) for name, options in (everything | named).items()}
     return MorphConfig(components=components).components
 

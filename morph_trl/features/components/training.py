@@ -15,9 +15,12 @@ from morph_trl.checkpointing.store import manifest_of
 from morph_trl.feature import Components, Feature, Loss, Rows
 from morph_trl.features.components import MorphConfig, mark, parameter_counts, read_vocabulary, trainable_components
 from morph_trl.features.components.active import ActiveComponents, active_components, sidecar_of
+from morph_trl.features.components.adding import check_only_skills, freeze_earlier_skills, skills_being_added
+from morph_trl.features.components.budget import BudgetCallback
 from morph_trl.features.components.config import check_skills
 from morph_trl.features.components.dataset import add_held_out_skills, data_overrides, mark_rows, skills_in
 from morph_trl.features.components.loss import ComponentLoss
+from morph_trl.features.components.mod import Mod
 from morph_trl.features.components.reasoner import Reasoner
 from morph_trl.features.components.wiring import ignore_marks
 from morph_trl.models.architectures import position_limit
@@ -29,13 +32,14 @@ from morph_trl.utils.types import Kwargs, Row
 
 
 class ComponentCallback(TrainerCallback):
-    """Ramps up an untrained reasoner's iterations, and calls `Component.after_step`.
+    """Ramps up an untrained reasoner's iterations, calls `Component.after_step`, and warns if `mod` hardly skips.
 
     It is built before a checkpoint is loaded, so that a resumed run knows that its reasoner began untrained.
     """
 
-    def __init__(self, active: ActiveComponents, accelerator: Accelerator) -> None:
-        self.controls, self.accelerator = active.controls, accelerator
+    def __init__(self, active: ActiveComponents, accelerator: Accelerator, warn: Callable[[str], None]) -> None:
+        self.controls, self.accelerator, self.warn = active.controls, accelerator, warn
+        self.mod = mod.config if isinstance(mod := active.parts.get("mod"), Mod) else None
         reasoner = active.parts.get("reasoner")
         self.ramp = reasoner.config if isinstance(reasoner, Reasoner) and reasoner.is_untrained else None
         self.fixed_iterations: int | None = None  # from a `using_iterations` block around `train`
@@ -52,8 +56,18 @@ class ComponentCallback(TrainerCallback):
         for component in active.parts.values() if (active := active_components(model)) else ():
             component.after_step(self.accelerator.reduce)
 
-    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_end(self, config: TrainingArguments, state: TrainerState, *args: Any, **kwargs: Any) -> None:
         self.ramp = None
+        shares = [entry["mod/skipped"] for entry in state.log_history if "mod/skipped" in entry]
+        if (mod := self.mod) and mod.gates_tokens and mod.weight and shares and shares[-1] < (1 - mod.target) / 2:
+            self.warn(
+                f"mod skips {shares[-1]:.0%} of its sublayers, where its target is {1 - mod.target:.0%}, so the model "
+                "is slower than without it. `--components '{mod: {routing: static}}'` always meets the target."
+            )
+
+
+def _has_static_mod(components: Components) -> bool:
+    return "mod" in components and not components["mod"].gates_tokens
 
 
 class ComponentTraining(Feature):
@@ -61,12 +75,18 @@ class ComponentTraining(Feature):
     loss: ComponentLoss | None = None
     callback: ComponentCallback | None = None
 
+    @property
+    def keeps_direct_layers(self) -> bool:  # type: ignore[override]
+        return not any(config.gates_tokens for config in self.run.components.values())
+
     def check(self) -> None:
         run = self.run
         if not run.components or run.train is None:
             return
         if not run.method.trains_components:
             raise MorphError(f"{run.method.name.upper()} does not train components. Use a plain LoRA adapter.")
+        if run.new_adapter and not run.method.supervised and _has_static_mod(run.components):
+            raise MorphError("A static mod chooses its sublayers in SFT. Train it there, and continue in that adapter.")
         dataset = run.train
         if run.init_kwargs.get("formatting_func") and "input_ids" not in (dataset.column_names or ()):
             dataset = Dataset.from_dict({run.args.dataset_text_field: [""]})  # such rows become plain text
@@ -125,6 +145,10 @@ class ComponentTraining(Feature):
         elif config is not None and self.run.new_adapter and components:
             lora = {option.name: getattr(config, option.name) for option in fields(config) if option.init}
             init_kwargs["peft_config"] = MorphConfig(**lora, components=components)
+        if skills := skills_being_added(init_kwargs["model"]):
+            if not self.run.method.supervised:
+                raise MorphError("An added skill is learned in SFT.")
+            check_only_skills(self.run.train, skills)
 
     def finish(self, dataset: Rows) -> Rows:
         return mark_rows(dataset, self.marked, self.run.method)
@@ -134,6 +158,7 @@ class ComponentTraining(Feature):
         if sidecar_of(self.model) is None:
             return
         read_vocabulary(self.model, tokenizer)
+        freeze_earlier_skills(self.model)
         if (reference := getattr(trainer, "ref_model", None)) is not None:
             reference = trainer.accelerator.unwrap_model(reference)
             if sidecar_of(reference) is None:
@@ -142,8 +167,10 @@ class ComponentTraining(Feature):
                 read_vocabulary(reference, tokenizer)
         self.loss = ComponentLoss(trainer, self.run.method, self.run.data_settings.get("keep_wrong", False))
         if active := active_components(self.model):
-            self.callback = ComponentCallback(active, trainer.accelerator)
+            self.callback = ComponentCallback(active, trainer.accelerator, trainer.warn)
             trainer.add_callback(self.callback)
+            if self.run.method.supervised and _has_static_mod(self.run.components):
+                trainer.add_callback(BudgetCallback(trainer))
 
     def parameter_counts(self, model: nn.Module) -> dict[str, int]:
         return {name: count for name, count in parameter_counts(model).items() if name in self.run.components}
@@ -153,6 +180,7 @@ class ComponentTraining(Feature):
         return active and (sorted(active.parts), active.controls.skill, active.controls.iterations)
 
     def load(self, trainer: Trainer, checkpoint: Path) -> None:
+        freeze_earlier_skills(self.model)
         if self.callback and not manifest_of(checkpoint):
             self.callback.ramp = None  # releases that wrote no manifest had no ramp
 

@@ -27,6 +27,7 @@ from morph_trl.features.components.marks import RIGHT, VERDICT
 class VerifierConfig(ComponentConfig):
     name = "verifier"
     learns_from = "verdicts"
+    stateless = True
     width: int = 64
     weight: float = 1.0  # coefficient of its loss
 

@@ -16,13 +16,17 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from morph_trl.data.attachments import MEDIA
 from morph_trl.features.components.anatomy import decoder_layers, output_size
-from morph_trl.features.components.base import ForwardPass, Readings, rms
+from morph_trl.features.components.base import ForwardPass, Readings
+from morph_trl.features.components.effects import backbone_inputs, with_experts, with_writes
 from morph_trl.features.components.marks import PROMPT_END, bare
 from morph_trl.features.components.padded import PaddedBatch
 from morph_trl.models.layouts import Layout, accept_layouts
 from morph_trl.utils.types import Kwargs
+
+
+class _Patch(partial):
+    has_layer_hooks = True  # the direct layers may bypass it; see `effects.InDirectLayers`
 
 
 class Wiring:
@@ -46,7 +50,7 @@ class Wiring:
 
     def _patch(self, module: nn.Module, wrapper: Callable, *fixed: int) -> None:
         # Partials of methods rather than closures, so that a `deepcopy` of the model calls its own modules.
-        vars(module)["_call_impl"] = partial(wrapper, partial(type(module)._call_impl, module), *fixed)
+        vars(module)["_call_impl"] = _Patch(wrapper, partial(type(module)._call_impl, module), *fixed)
         self._patched.append(module)
 
     def remove(self) -> None:
@@ -108,33 +112,16 @@ class Wiring:
 
     def _run(self, call: Callable, state: ForwardPass, kwargs: Kwargs) -> ModelOutput:
         try:
-            output = call(components=state, **kwargs | self._inputs(state))
+            output = call(components=state, **kwargs | backbone_inputs(self.lm, state))
             for part in state.parts.values():
                 part.read(output[0], state)
             return output
         finally:
             state.readings = None  # a recomputed layer must not record again
 
-    def _inputs(self, state: ForwardPass) -> dict[str, Tensor]:
-        tokens, embedding = bare(state.cells), [part for part in state.parts.values() if part.embeds]
-        if not embedding or not (state.cells >= MEDIA).any():
-            return {"input_ids": tokens}
-        table, size = self.lm.get_input_embeddings(), self.lm.config.vocab_size
-        with torch.no_grad():  # call the module, which may scale its weights
-            unit = rms(table(torch.arange(0, size, max(1, size // 256), device=tokens.device)[None])).mean()
-        embedded = table(tokens)
-        for part in embedding:
-            embedded = part.embed(embedded, unit, state)
-        return {"inputs_embeds": embedded}
-
     def _layer(self, call: Callable, index: int, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         state: ForwardPass | None = kwargs.get("components")
-        if state and (writers := {name: part for name, part in state.parts.items() if index in part.stream_layers}):
-            size = rms(hidden)
-            unit = (hidden / size).to(hidden.dtype)
-            added = sum(_scaled(name, part.write(index, unit, state), unit, state) for name, part in writers.items())
-            hidden = hidden + (size * added).to(hidden.dtype)
-        return call(hidden, *args, **kwargs)
+        return call(with_writes(index, hidden, state) if state else hidden, *args, **kwargs)
 
     def _attention(
         self, call: Callable, index: int, *args: Any, components: ForwardPass | None = None, **kwargs: Any
@@ -164,17 +151,7 @@ class Wiring:
         output = call(x) if rows is None else _on_rows(call, x, rows, x.shape[-1])
         if gate is not None:
             output = output * gate.to(output.dtype)
-        for name, part in state.parts.items():
-            if index in part.mlp_layers:
-                output = output + _scaled(name, part.beside_mlp(index, x, state), x, state).to(output.dtype)
-        return output
-
-
-def _scaled(name: str, added: Tensor, x: Tensor, state: ForwardPass) -> Tensor:
-    for part in state.parts.values():
-        if (weight := part.weigh(name, x, state)) is not None:
-            added = added * weight
-    return added
+        return with_experts(index, x, output, state)
 
 
 def _gate(index: int, sublayer: str, x: Tensor, state: ForwardPass) -> Tensor | None:

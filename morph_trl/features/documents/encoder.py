@@ -6,6 +6,7 @@ them is mean-pooled. Embeddings are L2-normalized.
 
 import inspect
 import json
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -25,6 +26,7 @@ from morph_trl.utils.types import JsonDict
 
 CACHE_VERSION = 1
 _BATCH_SIZE = 32
+_KEPT_TEXTS = 1024  # whose token vectors stay in memory, about 100 kB each
 _POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls"}
 
 
@@ -35,6 +37,9 @@ class Document:
     text: str
     spans: list[chunking.Span]
     vectors: Tensor  # [parts, width]
+
+    def part(self, index: int) -> str:
+        return self.text[slice(*self.spans[index])]
 
 
 class SentenceEncoder:
@@ -57,20 +62,40 @@ class SentenceEncoder:
         self.length: int = max_seq_length or min(self.tokenizer.model_max_length, positions)
         settings = (CACHE_VERSION, fingerprint(name), self.pooling, self.length, inspect.getsource(chunking))
         self._cache_key = repr(settings).encode()
+        self._token_vectors: OrderedDict[str, Tensor] = OrderedDict()
 
-    @torch.no_grad()
     def __call__(self, texts: Sequence[str], what: str = "questions") -> Tensor:
         """Return embeddings [texts, width] on the CPU. Long texts are truncated. `what` labels the progress bar."""
         vectors = torch.zeros(len(texts), self.width)
         order = sorted(range(len(texts)), key=lambda index: len(texts[index]))
         for start in tqdm(range(0, len(texts), _BATCH_SIZE), f"Encoding {what}", leave=False, delay=5, disable=None):
             indices = order[start : start + _BATCH_SIZE]
-            options = {"padding": True, "padding_side": "right", "truncation": True, "max_length": self.length}
-            batch = self.tokenizer([texts[index] for index in indices], return_tensors="pt", **options)
-            states = self.model(**batch.to(self.model.device)).last_hidden_state  # [batch, tokens, width]
-            pooled = states[:, 0] if self.pooling == "cls" else (states * batch["attention_mask"][..., None]).sum(1)
+            states, mask, _ = self._run([texts[index] for index in indices])
+            pooled = states[:, 0] if self.pooling == "cls" else (states * mask[..., None]).sum(1)
             vectors[indices] = torch.nn.functional.normalize(pooled.float(), dim=-1).cpu()
         return vectors
+
+    def token_vectors(self, texts: Sequence[str]) -> list[Tensor]:
+        """Return each text's normalized states [tokens, width] on the CPU, less special tokens if it has others."""
+        kept = self._token_vectors
+        if new := [text for text in dict.fromkeys(texts) if text not in kept]:
+            for text, states, mask, special in zip(new, *self._run(new), strict=True):
+                wanted = ~special if not special.all() else mask.bool()
+                kept[text] = torch.nn.functional.normalize(states[wanted].float(), dim=-1).cpu()
+        found = [kept[text] for text in texts]
+        for text in texts:
+            kept.move_to_end(text)
+        while len(kept) > _KEPT_TEXTS:
+            kept.popitem(last=False)
+        return found
+
+    @torch.no_grad()
+    def _run(self, texts: list[str]) -> tuple[Tensor, Tensor, Tensor]:
+        """Return states [texts, tokens, width], the attention mask, and the mask of special tokens and padding."""
+        options = {"padding": True, "padding_side": "right", "truncation": True, "max_length": self.length}
+        batch = self.tokenizer(texts, return_tensors="pt", return_special_tokens_mask=True, **options)
+        special = batch.to(self.model.device).pop("special_tokens_mask").bool()
+        return self.model(**batch).last_hidden_state, batch["attention_mask"], special
 
     def document(self, text: str, part_tokens: int) -> Document:
         """Split and embed `text`. The result is cached on disk by content."""

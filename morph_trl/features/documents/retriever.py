@@ -21,6 +21,7 @@ from morph_trl.features.documents.document_module import DocumentConfig, Documen
 from morph_trl.features.documents.encoder import Document, open_encoder
 from morph_trl.features.documents.questions import Question, questions_of
 from morph_trl.features.documents.reading import PAGE_BREAK, read_document
+from morph_trl.features.documents.reranking import Candidates
 from morph_trl.utils.errors import MorphError
 from morph_trl.utils.logging import logger
 from morph_trl.utils.types import Message, Row
@@ -65,7 +66,7 @@ def with_document(
     """Prepend the best parts of a document to a prompt's last question, as in training.
 
     Args:
-        model: PreTrainedModel model. One without a `document_module` gets the default encoder and no projection.
+        model: A model. One without a `document_module` gets the default encoder, untrained.
         tokenizer: The model's tokenizer, which counts the budget.
         prompt: A question, or a list of messages.
         document: A text, or the path of a text, Markdown or PDF file.
@@ -112,10 +113,13 @@ class Retriever:
         config: The encoder, the size of a part and the token budget.
         device: Where the encoder runs.
         projection: The query projection [width, width]. None or an empty tensor means the identity.
+        rerank_share: The weight of late interaction among the best parts, from 0 to 1.
     """
 
-    def __init__(self, config: DocumentConfig, device: torch.device, projection: Tensor | None = None) -> None:
-        self.config, self.encoder = config, open_encoder(config.encoder, device)
+    def __init__(
+        self, config: DocumentConfig, device: torch.device, projection: Tensor | None = None, rerank_share: float = 0.0
+    ) -> None:
+        self.config, self.encoder, self.rerank_share = config, open_encoder(config.encoder, device), rerank_share
         if projection is None or not projection.numel():
             projection = torch.eye(self.encoder.width)
         self.projection = projection.float().cpu()
@@ -128,10 +132,11 @@ class Retriever:
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Retriever | None":
-        """Return the model's retriever, without its projection while switched off, or that of `lend_documents`."""
+        """Return the model's retriever, untrained while switched off, or that of `lend_documents`."""
         active = active_components(model)
         if active is not None and isinstance(own := active.components.get(NAME), DocumentModule):
-            return cls(own.config, model.device, own.projection if NAME in active.parts else None)
+            trained = (own.projection, float(own.rerank_share)) if NAME in active.parts else (None, 0.0)
+            return cls(own.config, model.device, *trained)
         return cls(_BASELINE_CONFIGS[model], model.device) if model in _BASELINE_CONFIGS else None
 
     def show(self, tokenizer: PreTrainedTokenizerBase, rows: Sequence[Row], first: int = 0) -> list[Shown]:
@@ -144,7 +149,8 @@ class Retriever:
             vectors = normalize(self.encoder([question.text for _, question in asked]) @ self.projection, dim=-1)
             for (index, question), vector in zip(asked, vectors, strict=True):
                 scores = document.vectors @ vector
-                chosen = _select_parts(tokenizer, document, question, scores, self.config.budget)
+                order = self.order(document, question.text, scores)
+                chosen = _select_parts(tokenizer, document, question, order, self.config.budget)
                 row, passages = shown[index].row, _join_parts(tokenizer, document, chosen)
                 if chosen:
                     row = row | {question.column: question.after(passages, row[question.column])}
@@ -159,13 +165,19 @@ class Retriever:
             )
         return shown
 
+    def order(self, document: Document, question: str, cosines: Tensor) -> Tensor:
+        """Return the indices of the parts, the best first."""
+        if not self.rerank_share:
+            return cosines.argsort(descending=True, stable=True)
+        return Candidates.of(self.encoder, document, question, cosines).reranked(self.rerank_share)
+
 
 def _select_parts(
-    tokenizer: PreTrainedTokenizerBase, document: Document, question: Question, scores: Tensor, budget: int
+    tokenizer: PreTrainedTokenizerBase, document: Document, question: Question, order: Tensor, budget: int
 ) -> list[int]:
-    """Pick parts greedily by score while the prompt fits in `budget` tokens. Return them in document order."""
+    """Pick parts greedily in `order` while the prompt fits in `budget` tokens. Return them in document order."""
     remaining, chosen, misses = budget - prompt_size(tokenizer, question, ""), [], 0
-    for index in map(int, scores.argsort(descending=True, stable=True).numpy()):
+    for index in map(int, order.numpy()):
         size = len(tokenizer.encode(_join_parts(tokenizer, document, [index]) + "\n\n", add_special_tokens=False))
         if size <= remaining:
             chosen.append(index)

@@ -1,4 +1,4 @@
-"""Training with `document_module`: fits its projection, and puts the retrieved parts into the rows."""
+"""Training with `document_module`: fits its ranking, and puts the retrieved parts into the rows."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from accelerate import PartialState
 from datasets import Dataset
+from torch.nn.functional import normalize
 from transformers import PreTrainedTokenizerBase, Trainer
 
 from morph_trl.data.attachments import ASKING, DOCUMENT
@@ -17,9 +18,11 @@ from morph_trl.data.summary import STREAM_SAMPLE
 from morph_trl.data.templates import first_rows
 from morph_trl.feature import Feature, Rows
 from morph_trl.features.components.active import sidecar_of
+from morph_trl.features.components.adding import skills_being_added
 from morph_trl.features.components.dataset import has_column
 from morph_trl.features.documents.projection import RankingExample, fit_projection
 from morph_trl.features.documents.questions import as_words, questions_of
+from morph_trl.features.documents.reranking import Candidates, fit_share
 from morph_trl.features.documents.retriever import NAME, Retriever, by_document
 from morph_trl.models.saved import absolute_name
 from morph_trl.utils.errors import MorphError
@@ -27,10 +30,12 @@ from morph_trl.utils.logging import logger
 from morph_trl.utils.types import Kwargs, Row
 
 MAX_FIT_ROWS = 2000
+_MAX_RERANKED = 600  # questions; each may encode all its candidates again
 _BATCH_SIZE = 1000
 
 
 class DocumentTraining(Feature):
+    keeps_direct_layers = True
     retriever: Retriever | None = None
 
     def check(self) -> None:
@@ -52,26 +57,29 @@ class DocumentTraining(Feature):
             return
         trained = None if run.new_adapter else Retriever.of(init_kwargs["model"])
         self.retriever = trained or self.retriever
-        if run.method.supervised and has_column(run.train, DOCUMENT):
+        if skills_being_added(init_kwargs["model"]):
+            logger.info(f"{NAME} keeps its ranking, which the earlier skills rely on.")
+        elif run.method.supervised and has_column(run.train, DOCUMENT):
             with PartialState().local_main_process_first():  # the other ranks then find the documents encoded
                 _fit(self.retriever, run.train, run.args.seed)
         elif trained is None:
-            logger.warning(f"{NAME} ranks with its untrained projection, which is fitted in SFT only.")
+            logger.warning(f"{NAME} keeps its untrained ranking, which is fitted in SFT only.")
         run.reported = False  # a recipe's summary counted the tokens before retrieval
 
     def prepare(self, dataset: Rows, tokenizer: PreTrainedTokenizerBase) -> Rows:
         return _with_parts(dataset, tokenizer, self.retriever)
 
     def setup_model(self, trainer: Trainer) -> None:
-        """Store the projection in the adapter, which saves it with its weights."""
+        """Store the ranking in the adapter, which saves it with its weights."""
         if self.retriever is not None and (sidecar := sidecar_of(trainer.model)) is not None:
             module = sidecar.lora_morph[trainer.model.active_adapter][NAME]
             module.projection = self.retriever.projection.to(module.projection.device, copy=True)
+            module.rerank_share.fill_(self.retriever.rerank_share)
 
 
 def _fit(retriever: Retriever, dataset: Rows, seed: int) -> None:
-    """Fit the retriever's projection on the questions whose answer occurs in their document."""
-    rows, examples, asked = _sample(dataset, seed), [], 0
+    """Fit the projection, and then the reranking, on the questions whose answer occurs in their document."""
+    rows, examples, answered, asked = _sample(dataset, seed), [], [], 0
     for number, (text, indices) in enumerate(by_document(rows)):
         document = retriever.encoder.document(text, retriever.config.part_tokens)
         words = [as_words(text[start:stop]) for start, stop in document.spans]
@@ -80,12 +88,20 @@ def _fit(retriever: Retriever, dataset: Rows, seed: int) -> None:
             asked += 1
             if (answer := as_words(question.answer)) and any(holds := [answer in part for part in words]):
                 found.append((question.text, torch.tensor(holds)))
-        for vector, (_, right) in zip(retriever.encoder([question for question, _ in found]), found, strict=True):
+        for vector, (query, right) in zip(retriever.encoder([question for question, _ in found]), found, strict=True):
             examples.append(RankingExample.of(vector, retriever.projection, document.vectors, right, number))
+            answered.append((document, query, vector, right))
     retriever.projection, outcome = fit_projection(examples, retriever.projection, seed)
     logger.info(
         f"{NAME}: {len(examples):,} of {asked:,} questions have their answer in a part. The projection {outcome}."
     )
+    reranked = []
+    for index in sample_indices(len(answered), min(len(answered), _MAX_RERANKED), seed):
+        document, query, vector, right = answered[index]
+        cosines = document.vectors @ normalize(vector @ retriever.projection, dim=0)
+        reranked.append((Candidates.of(retriever.encoder, document, query, cosines), right))
+    retriever.rerank_share, outcome = fit_share(reranked)
+    logger.info(f"{NAME}: reranking {outcome}.")
 
 
 def _sample(dataset: Rows, seed: int) -> list[Row]:

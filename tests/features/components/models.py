@@ -9,7 +9,7 @@ from morph_trl.features.components import read_vocabulary
 from morph_trl.features.components.active import active_components
 from morph_trl.features.components.registry import FOR_TEXT
 from tests.fastpath.models import varied_model
-from tests.tiny import tiny_tokenizer
+from tests.tiny import tiny_model, tiny_tokenizer
 from tests.trainers.sides import rows
 
 ALL = list(FOR_TEXT)
@@ -52,6 +52,14 @@ def stirred(names=ALL, arch="llama", base=None, **options):
         for key, gate in part(model, "mod").gates.items() if "mod" in names else ():
             gate.bias.fill_(100)
             gate.bias -= _readings(model)[f"mod/{key.removesuffix('_1')}"][0].mean()
+    return model
+
+
+def with_static_mod(names, arch="llama"):
+    """Stirred. Of three layers, the second has no MLP, and the third no attention."""
+    base = tiny_model(arch, initializer_range=0.1, num_hidden_layers=3)
+    model = stirred([*names, "mod"], arch, base, mod={"routing": "static"})
+    part(model, "mod").skips.copy_(torch.tensor([[0, 1], [1, 0]]))
     return model
 
 

@@ -132,7 +132,8 @@ def assert_generation_equals_the_full_pass(model, names):
 
     stop = completions[2][1]  # one row ends early, so that the others move in the cache
     skills = SKILLS if "skill_module" in names else None
-    found = generate(model, PROMPTS, Scripted(12, [stop]), skills=skills)
+    found = generate(model, PROMPTS, Scripted(12, [stop]), skills=skills, drafts=False)
+    assert generate(model, PROMPTS, Sampling(12, [stop]), skills=skills) == found
     for prompt, completion in zip(prompts, found, strict=True):
         for step, expected in enumerate(logits(model, prompt + completion[:-1])[len(prompt) - 1 :]):
             assert (drawn[step] - expected).abs().amax(1).min() < 1e-4

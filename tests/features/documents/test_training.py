@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, GenerationMixin
+from transformers import AutoModelForCausalLM
 
 import morph_trl
 from morph_trl import MorphConfig, load_model, read_dataset
 from morph_trl.cli.main import main
 from morph_trl.data.masks import IGNORE
+from morph_trl.fastpath.sampler import Sampler
 from morph_trl.features.components import switched_off
 from morph_trl.features.components.marks import TOKEN
 from morph_trl.features.documents.evaluation import answer_f1
@@ -98,13 +99,13 @@ def test_eval_compares_with_the_base_at_the_same_budget(trained, folder, capsys)
 
 
 def test_chat_shows_its_parts_and_keeps_the_bare_question(trained, folder, monkeypatch, caplog, capsys):
-    prompts, generate, tokenizer = [], GenerationMixin.generate, morph_trl.models.loading.load_tokenizer(trained)
+    prompts, stream, tokenizer = [], Sampler.stream, morph_trl.models.loading.load_tokenizer(trained)
 
-    def watched(self, ids, **given):
-        prompts.append(tokenizer.decode(TOKEN.get(ids[0])))
-        return generate(self, ids, **given)
+    def watched(self, ids, *given):
+        prompts.append(tokenizer.decode(list(map(TOKEN.get, ids))))
+        return stream(self, ids, *given)
 
-    monkeypatch.setattr(GenerationMixin, "generate", watched)
+    monkeypatch.setattr(Sampler, "stream", watched)
     monkeypatch.setattr(sys, "stdin", io.StringIO("alias3?\nalias7?\n"))
     assert main(["chat", trained, "--document", f"{folder}/files/b.pdf", "--max_new_tokens", "2"]) == 0
     assert f"user\n{fact(3, 170)}\n\nalias3?" in prompts[0] and "part 4, page 4, score" in caplog.text

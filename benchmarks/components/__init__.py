@@ -1,0 +1,1 @@
+"""Each component on its job, on a pretrained model, against LoRA of equal size and steps."""

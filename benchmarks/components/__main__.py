@@ -1,0 +1,77 @@
+"""Each component on its job, on a pretrained model, against LoRA of equal size and steps.
+
+    python -m benchmarks.components memory [--data FOLDER] [--output FILE]
+
+Each arm takes the learning rate that does best on validation rows, and only that model sees the test rows. With an
+empty `--lora_rates` or `--rates`, the other arm is trained and validated, and nothing is tested.
+"""
+
+import argparse
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.components import events, facts, hops, python, sentences, skills, sums
+from benchmarks.components.protocol import Bench
+from morph_trl.evaluation.files import check_output, write_output
+from morph_trl.models.hardware import use_all_cores
+from morph_trl.models.record import versions
+from morph_trl.stage.recipes import read_mapping
+
+
+@dataclass(frozen=True)
+class Job:
+    run: Callable[[Bench], dict[str, Any]]
+    components: dict[str, Any]
+    rates: tuple[float, ...] = (1e-3, 3e-3)
+    lora_rates: tuple[float, ...] = (1e-3, 3e-3)
+
+
+JOBS = {
+    "memory": Job(facts.memory, {"memory": {"layer": 0}}),
+    "reasoner": Job(hops.reasoner, {"reasoner": {"layer": 0}, "depth_module": {}}),
+    "verifier": Job(sentences.verifier, {"verifier": {}}),
+    "mod": Job(events.mod, {"mod": {"routing": "static"}}),
+    "skill_module": Job(skills.skill_module, {"skill_module": {}}),
+    "scratchpad": Job(sums.scratchpad, {"scratchpad": {}}),
+    "code_bias": Job(python.code_bias, {"code_bias": {}}),
+}
+
+
+def main(argv: list[str] | None = None) -> dict[str, Any]:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.components", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("job", choices=JOBS)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--data", type=Path, help="for the jobs on real data; an error names the file that is needed")
+    parser.add_argument("--components", metavar="MAPPING", help="in place of the job's")
+    parser.add_argument("--rates", type=float, nargs="*", help="the learning rates of the components' arm")
+    parser.add_argument("--lora_rates", type=float, nargs="*")
+    parser.add_argument("--work", type=Path, default=Path("output/components"), help="finished runs are not repeated")
+    parser.add_argument("--output", type=Path, help="write every figure as JSON")
+    args = parser.parse_args(argv)
+    use_all_cores()
+    if args.output:
+        check_output(args.output, [])
+    job = JOBS[args.job]
+    components = read_mapping("--components", args.components) or job.components
+    rates = {
+        "component": job.rates if args.rates is None else args.rates,
+        "lora": job.lora_rates if args.lora_rates is None else args.lora_rates,
+    }
+    bench = Bench(args.model, args.work / args.job, args.data, components, rates)
+    result = {"model": args.model, "components": components, "measures": job.run(bench), "tried": bench.tried}
+    result |= {"threads": torch.get_num_threads(), "versions": versions()}
+    if args.output:
+        write_output(args.output, json.dumps(result, indent=1).encode() + b"\n")
+    print(json.dumps(result["measures"]))
+    return result
+
+
+if __name__ == "__main__":
+    main()
