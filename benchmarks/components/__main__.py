@@ -32,7 +32,7 @@ class Job:
 
 
 JOBS = {
-    "memory": Job(facts.memory, {"memory": {"layer": 0}}),
+    "memory": Job(facts.memory, {"memory": {"layer": 0, "slots": 16384}}, (3e-3,), (1e-3, 3e-3, 1e-2)),
     "reasoner": Job(hops.reasoner, {"reasoner": {"layer": 0}, "depth_module": {}}),
     "verifier": Job(sentences.verifier, {"verifier": {}}),
     "mod": Job(events.mod, {"mod": {"routing": "static"}}),

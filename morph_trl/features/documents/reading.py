@@ -28,6 +28,9 @@ _OTHER_FILE = re.compile(
 _OTHER_KIND = "is of a kind that is not read; save it as .txt, .md or .pdf"
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _LIGATURE = re.compile("[\ufb00-\ufb06]")
+_BROKEN_WORD = re.compile(r"(?<![^\W\d_])([^\W\d_]{2,})-\n([^\W\d_]{2,})")
+_HYPHENATED = re.compile(r"(?<![^\W\d_])(?=([^\W\d_]+-[^\W\d_]+))")
+_DOT_LEADER = re.compile(r"\.(?: ?\.){5,}")  # as in a table of contents
 _TOO_LONG = f"has more text than the limit of {MAX_CHARACTERS:,} characters; split it"
 
 
@@ -87,9 +90,21 @@ def _read_pdf(path: Path) -> str:
         raise BrokenRow("has no text; if it is a scan, run OCR on it first")
     if blank := pages.count(""):
         logger.warning(f"{quote(str(path), 1000)}: {blank:,} of {len(pages):,} pages have no text that can be read.")
-    text = "".join(page + PAGE_BREAK for page in pages)
+    text = _without_typesetting("".join(page + PAGE_BREAK for page in pages))
     write_cache_file(cached, text.encode())
     return text
+
+
+def _without_typesetting(text: str) -> str:
+    """Join words that were broken at a line's end, and shorten rows of dots. Both hide an answer from retrieval."""
+    compounds = {word.casefold() for word in _HYPHENATED.findall(text)}
+
+    def joined(found: re.Match[str]) -> str:
+        first, second = found.groups()
+        keeps_hyphen = not second.islower() or f"{first}-{second}".casefold() in compounds
+        return f"{first}{'-' * keeps_hyphen}{second}"
+
+    return _DOT_LEADER.sub("...", _BROKEN_WORD.sub(joined, text))
 
 
 def _pages(pypdf: ModuleType, content: bytes) -> list[str]:

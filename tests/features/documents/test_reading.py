@@ -147,3 +147,12 @@ def test_the_questions_are_those_whose_answers_are_trained():
 def test_an_answer_matches_as_whole_words():
     assert as_words("new york") in as_words("In New\nYork, once.") and as_words("東京") in as_words("首都は東京です")
     assert as_words("13") not in as_words("In 2013.")
+
+
+def test_a_typeset_pdf_gives_whole_words_and_no_rows_of_dots(tmp_path):
+    pages = [
+        "Usage . . . . . . . . . 7\nthe DER en-\ncoding is well-\nknown in Anglo-\nSaxon",
+        "Well-known, 3-\n4... so",
+    ]
+    text = read_document(write_pdf(tmp_path / "typeset.pdf", pages))
+    assert text == "Usage ... 7\nthe DER encoding is well-known in Anglo-Saxon\fWell-known, 3-\n4... so\f"
