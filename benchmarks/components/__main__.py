@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.components import events, facts, hops, python, sentences, skills, sums
+from benchmarks.components import events, facts, hops, mix, python, sentences, skills, sums
 from benchmarks.components.protocol import Bench
 from morph_trl.evaluation.files import check_output, write_output
 from morph_trl.models.hardware import use_all_cores
@@ -33,12 +33,13 @@ class Job:
 
 JOBS = {
     "memory": Job(facts.memory, {"memory": {"layer": 0, "slots": 16384}}, (3e-3,), (1e-3, 3e-3, 1e-2)),
-    "reasoner": Job(hops.reasoner, {"reasoner": {"layer": 0}, "depth_module": {}}),
-    "verifier": Job(sentences.verifier, {"verifier": {}}),
+    "reasoner": Job(hops.reasoner, {"reasoner": {"layer": 0}, "depth_module": {}}, (3e-3,)),
+    "verifier": Job(sentences.verifier, {"verifier": {"depth": 0.33}}),
     "mod": Job(events.mod, {"mod": {"routing": "static"}}),
     "skill_module": Job(skills.skill_module, {"skill_module": {}}),
     "scratchpad": Job(sums.scratchpad, {"scratchpad": {}}),
     "code_bias": Job(python.code_bias, {"code_bias": {}}),
+    "recommended": Job(mix.recommended, {}, (7e-4, 2e-3), (7e-4, 2e-3)),
 }
 
 
@@ -59,6 +60,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     if args.output:
         check_output(args.output, [])
     job = JOBS[args.job]
+    if args.components and not job.components:
+        parser.error(f"the job {args.job} takes no --components")
     components = read_mapping("--components", args.components) or job.components
     rates = {
         "component": job.rates if args.rates is None else args.rates,

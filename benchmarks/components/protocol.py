@@ -17,9 +17,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, PrinterCallback, set_
 
 from benchmarks.probes.protocol import lora_of_size
 from morph_trl import MorphConfig, MorphSFTConfig, MorphSFTTrainer, load_model
+from morph_trl.data.masks import IGNORE
 from morph_trl.evaluation.intervals import interval, paired_interval
 from morph_trl.fastpath.sampler import generate
 from morph_trl.fastpath.sampling import Sampling
+from morph_trl.fastpath.scoring import sequence_log_probs
 from morph_trl.features.components import component_names, parameter_counts
 from morph_trl.models.loading import load_tokenizer
 from morph_trl.utils.digests import digest
@@ -86,7 +88,10 @@ class Bench:
     ) -> Trained | None:
         """The arm at the learning rate that `validate` scores highest. `start` gives an adapter to continue."""
         runs = [self._trained(arm, name or arm, training, rate, validate, start) for rate in self.rates[arm]]
-        self.tried[name or arm] = [run.facts for run in runs]
+        return self.chosen(name or arm, runs)
+
+    def chosen(self, name: str, runs: list[Trained]) -> Trained | None:
+        self.tried[name] = [run.facts for run in runs]
         return max(runs, key=lambda run: run.facts["validation"], default=None)
 
     def _trained(
@@ -139,6 +144,13 @@ class Bench:
     def right(self, model: Any, rows: list[Row]) -> list[bool]:
         """Whether each greedy answer is the row's completion."""
         return [answer == row["completion"] for answer, row in zip(self.answers(model, rows), rows, strict=True)]
+
+    def log_probs(self, model: Any, rows: list[Row]) -> tuple[np.ndarray, np.ndarray]:
+        """Each completion's log-probability, and its number of tokens. Both count the stop token."""
+        encode, end = self.tokenizer.encode, self.tokenizer.eos_token_id
+        pairs = [(encode(row["prompt"]), [*encode(row["completion"]), end]) for row in rows]
+        labelled = [{"input_ids": prompt + own, "labels": [IGNORE] * len(prompt) + own} for prompt, own in pairs]
+        return np.array(sequence_log_probs(model, labelled, 64)), np.array([len(own) for _, own in pairs])
 
     def accuracy_on(self, rows: list[Row]) -> Callable[[Any], float]:
         return lambda model: fmean(self.right(model, rows))

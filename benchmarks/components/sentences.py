@@ -14,10 +14,8 @@ import numpy as np
 
 from benchmarks.components.protocol import Bench, Row, Training, compared
 from morph_trl import load_model
-from morph_trl.data.masks import IGNORE
 from morph_trl.fastpath.sampler import generate
 from morph_trl.fastpath.sampling import Sampling, seeded
-from morph_trl.fastpath.scoring import sequence_log_probs
 from morph_trl.features.components import component_names, verifier_probabilities
 from morph_trl.features.documents.questions import as_words
 
@@ -55,11 +53,8 @@ def sampled(bench: Bench) -> dict[str, list[Row]]:
 def rankings(bench: Bench, model: Any, rows: list[Row]) -> dict[str, list[float]]:
     if "verifier" in component_names(model):
         return {"verifier": verifier_probabilities(model, bench.tokenizer, rows, "none", 64)}
-    encode, end = bench.tokenizer.encode, bench.tokenizer.eos_token_id
-    pairs = [(encode(row["prompt"]), [*encode(row["completion"]), end]) for row in rows]
-    totals = sequence_log_probs(model, [{"input_ids": p + a, "labels": [IGNORE] * len(p) + a} for p, a in pairs], 64)
-    means = [total / len(answer) for total, (_, answer) in zip(totals, pairs, strict=True)]
-    return {"likelihood": totals, "likelihood a token": means}
+    totals, tokens = bench.log_probs(model, rows)
+    return {"likelihood": totals.tolist(), "likelihood a token": (totals / tokens).tolist()}
 
 
 def consensus(rows: list[Row]) -> list[float]:

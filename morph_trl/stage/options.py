@@ -179,5 +179,7 @@ def named_components(value: object) -> JsonDict:
         elif isinstance(entry, str):
             named.setdefault(entry)
         else:
-            raise MorphError(f"`components` takes names, `all`, or '{{mod: {{weight: 0.02}}}}'; not {entry!r}.")
+            raise MorphError(
+                f"`components` takes names, `all`, `recommended`, or '{{mod: {{weight: 0.02}}}}'; not {entry!r}."
+            )
     return named

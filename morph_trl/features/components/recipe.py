@@ -78,8 +78,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="morph-trl morph",
         description="Train LoRA and every MORPH component that the data can train, on a frozen base.",
-        epilog="Every flag of `morph-trl sft --help` works too, such as --max_steps, --max_rows, --components and "
-        "--resume_from_checkpoint.",
+        epilog="Every flag of `morph-trl sft --help` works too, such as --max_steps, --max_rows and "
+        "--resume_from_checkpoint. `--components recommended` keeps the components that are measured to help.",
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )

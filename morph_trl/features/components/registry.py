@@ -42,4 +42,10 @@ class _Registry(UserDict):
 FOR_TEXT = {component.config_class.name: component for component in _CLASSES}  # these need no attached files
 COMPONENTS = _Registry(FOR_TEXT | feature.COMPONENTS)
 # `--components recommended`, with their options. docs/components.md has the measurements behind it.
-RECOMMENDED: dict[str, JsonDict | None] = {"skill_module": None}
+RECOMMENDED: dict[str, JsonDict | None] = {
+    "skill_module": None,
+    "memory": {"layer": 0, "slots": 16384},
+    "reasoner": {"layer": 0},
+    "depth_module": None,
+    "verifier": {"depth": 0.33},
+}

@@ -175,9 +175,12 @@ class ComponentStage(StageFeature):
 def parse_components(value: object) -> Components:
     """Parse the recipe option `components` into configs by name."""
     named = named_components(value)
-    everything = dict.fromkeys(COMPONENTS if named.pop("all", True) is None else ())
+    everything: JsonDict = dict.fromkeys(COMPONENTS if named.pop("all", True) is None else ())
     everything |= RECOMMENDED if named.pop("recommended", True) is None else {}
-    components = {name: _parse_floats(options) for name, options in (everything | named).items()}
+    for name, options in named.items():  # these add to the recommended options
+        mergeable = everything.get(name) and isinstance(options, dict | None)
+        everything[name] = everything[name] | (options or {}) if mergeable else options
+    components = {name: _parse_floats(options) for name, options in everything.items()}
     return MorphConfig(components=components).components
 
 

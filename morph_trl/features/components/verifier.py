@@ -2,8 +2,12 @@
 
 The paper ranks by the score at the last token. Here the logit is that plus the mean of a second score over the answer,
 so an error in the middle counts without having to be carried to the end.
+
+The paper also reads the last layer. A pretrained model's last states are about the next token, and have lost much of
+what the text so far says, so with `depth` below 1 the head reads an earlier layer's.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -30,6 +34,11 @@ class VerifierConfig(ComponentConfig):
     stateless = True
     width: int = 64
     weight: float = 1.0  # coefficient of its loss
+    depth: float = 1.0  # the share of the layers that come before the head
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(0 < self.depth <= 1, "depth", "a share above 0, up to 1")
 
 
 class Verifier(Component):
@@ -39,9 +48,15 @@ class Verifier(Component):
     def __init__(self, config: VerifierConfig, host: Host) -> None:
         super().__init__(config, host)
         self.head = nn.Sequential(Dense(host.hidden, config.width), nn.SiLU(), Dense(config.width, 2).zeroed())
+        if (layer := math.ceil(round(config.depth * host.depth, 6))) < host.depth:
+            self.stream_layers = (layer,)
+
+    def write(self, layer: int, unit: Tensor, state: ForwardPass) -> Tensor:
+        state.record("verifier", self.head(unit))
+        return unit.new_zeros(())
 
     def read(self, hidden: Tensor, state: ForwardPass) -> None:
-        if state.readings is not None:
+        if state.readings is not None and not self.stream_layers:
             state.record("verifier", self.head(normed(hidden)))  # [batch, tokens, 2]
 
     def logits(self, readings: Readings, examples: Examples) -> Tensor:

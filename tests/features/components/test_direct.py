@@ -9,17 +9,19 @@ from morph_trl.fastpath.head import Head
 from morph_trl.fastpath.sampler import generate
 from morph_trl.fastpath.sampling import Sampling
 from morph_trl.fastpath.scoring import score_batch
-from morph_trl.features.components import add_skills, switched_off
+from morph_trl.features.components import add_skills, switched_off, verifier_probabilities
 from morph_trl.models.layouts import accept_layouts
 from tests.fastpath.test_direct import DIRECT
-from tests.features.components.models import ALL, stirred, with_static_mod
+from tests.features.components.models import ALL, TOKENIZER, labelled_rows, stirred, with_static_mod
 from tests.features.components.test_contract import (
     PROMPTS,
     assert_generation_equals_the_full_pass,
     close,
+    logits,
     marked_rows,
     padded,
 )
+from tests.trainers.sides import assert_same, train
 
 UNGATED = [name for name in ALL if name != "mod"]
 
@@ -76,3 +78,20 @@ def test_stateless_components_share_a_prefix_in_decoding():
     with model.get_input_embeddings().register_forward_pre_hook(lambda _, args: tokens.append(args[0].numel())):
         assert generate(model, prompts, Sampling(12, ()), batch_size=2, drafts=False) == alone
     assert sum(tokens) < 2 * 80 + 4 * 12
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_verifier_below_the_last_layer_reads_only_up_to_there_and_trains_alike(checkpointing, tmp_path):
+    def model():
+        return stirred(["verifier"], verifier={"depth": 0.5})
+
+    own, asked = model(), [{"prompt": "Hi", "completion": " there"}]
+    layers, before = own.get_base_model().model.layers, verifier_probabilities(own, TOKENIZER, asked)
+    with switched_off(own, "verifier"):
+        unchanged = logits(own, PROMPTS[0])
+    assert torch.equal(logits(own, PROMPTS[0]), unchanged)
+    for layer, reads in ((1, False), (0, True)):
+        layers[layer].mlp.down_proj.base_layer.weight.data *= 9
+        assert (verifier_probabilities(own, TOKENIZER, asked) != before) == reads
+    options = {"data": labelled_rows(), "activation_checkpointing": checkpointing}
+    assert_same(*(train("sft", True, tmp_path, model=model(), fast_path=fast, **options) for fast in (True, False)))
