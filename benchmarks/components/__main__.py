@@ -27,13 +27,13 @@ from morph_trl.stage.recipes import read_mapping
 class Job:
     run: Callable[[Bench], dict[str, Any]]
     components: dict[str, Any]
-    rates: tuple[float, ...] = (1e-3, 3e-3)
+    rates: tuple[float, ...] = (3e-3,)
     lora_rates: tuple[float, ...] = (1e-3, 3e-3)
 
 
 JOBS = {
-    "memory": Job(facts.memory, {"memory": {"layer": 0, "slots": 16384}}, (3e-3,), (1e-3, 3e-3, 1e-2)),
-    "reasoner": Job(hops.reasoner, {"reasoner": {"layer": 0}, "depth_module": {}}, (3e-3,)),
+    "memory": Job(facts.memory, {"memory": {"layer": 0, "slots": 16384}}, lora_rates=(1e-3, 3e-3, 1e-2)),
+    "reasoner": Job(hops.reasoner, {"reasoner": {"layer": 0}, "depth_module": {}}),
     "verifier": Job(sentences.verifier, {"verifier": {"depth": 0.33}}),
     "mod": Job(events.mod, {"mod": {"routing": "static"}}),
     "skill_module": Job(skills.skill_module, {"skill_module": {}}),
