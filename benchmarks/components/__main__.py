@@ -33,11 +33,13 @@ class Job:
 
 JOBS = {
     "memory": Job(facts.memory, {"memory": {"layer": 0, "slots": 16384}}, lora_rates=(1e-3, 3e-3, 1e-2)),
-    "reasoner": Job(hops.reasoner, {"reasoner": {"layer": 0}, "depth_module": {}}),
+    "reasoner": Job(
+        hops.reasoner, {"reasoner": {"lookup": "pointer", "width": 128, "iterations": 6}, "depth_module": {}}
+    ),
     "verifier": Job(sentences.verifier, {"verifier": {"depth": 0.33}}),
     "mod": Job(events.mod, {"mod": {"routing": "static"}}),
     "skill_module": Job(skills.skill_module, {"skill_module": {}}),
-    "scratchpad": Job(sums.scratchpad, {"scratchpad": {}}),
+    "scratchpad": Job(sums.scratchpad, {"scratchpad": {"positions": 3, "target": "steps"}}),
     "code_bias": Job(python.code_bias, {"code_bias": {}}),
     "recommended": Job(mix.recommended, {}, (7e-4, 2e-3), (7e-4, 2e-3)),
 }

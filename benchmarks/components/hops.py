@@ -1,4 +1,4 @@
-"""`reasoner` and `depth_module`: the colour at the end of a chain of facts in the prompt, two or three hops away.
+"""`reasoner` and `depth_module`: the colour at the end of a chain of facts in the prompt, two to five hops away.
 
     cat = dog, fox = red, dog = blue, ... cat? blue
 
@@ -11,9 +11,9 @@ from typing import Any
 from benchmarks.components.protocol import Bench, Row, Training, compared
 from morph_trl.data.masks import IGNORE
 
-CHAINS, HOPS, ROWS = 3, 3, 1200
+CHAINS, HOPS, ROWS = 3, 5, 1200
 _NAMES = """cat dog fox owl bee cow pig rat bat elk hen ant duck frog goat lion bear wolf deer fish crab moth seal
-swan"""
+snake"""
 _COLOURS = "red blue green black white pink brown yellow"
 
 
@@ -44,7 +44,7 @@ def training_row(rng: Random, tokenizer: Any) -> Row:
 
 
 def held_out(rng: Random, count: int) -> list[Row]:
-    """One question of two or three hops on each set of facts."""
+    """One question of two or more hops on each set of facts."""
     rows = []
     for facts, questions in (puzzle(rng) for _ in range(count)):
         question = rng.choice([question for question in questions if question["hops"] > 1])

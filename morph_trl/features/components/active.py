@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from morph_trl.features.components.base import Component, Examples, Readings
+from morph_trl.features.components.base import Component, Examples, ForwardPass, Readings
 from morph_trl.features.components.marks import PROMPT_END, SAME_SKILL, SKILL, SLOT, marked
 from morph_trl.features.components.skill_module import SkillModule
 from morph_trl.models.common import causal_lm
+from morph_trl.models.layouts import Layout
 from morph_trl.utils.errors import MorphError
 
 ATTRIBUTE = "components"  # the backbone's child module that holds them
@@ -75,9 +77,17 @@ class ActiveComponents:
         cells = np.array(ids, dtype=np.int64)
         if before is None and not SKILL.get(cells[0]) and "skill_module" in self.parts:
             cells[0] = SKILL.put(cells[0], self.skill_number(self.controls.skill))
+        repeats = np.flatnonzero(PROMPT_END.get(cells[1:] & cells[:-1])) + 1 if "scratchpad" in self.parts else ()
+        if len(repeats):  # the row spells its scratchpad out; see `steps`
+            cells = np.delete(cells, repeats)
         for part in self.parts.values():
             cells = part.annotate(cells, before)
-        return cells, np.flatnonzero(np.append(SLOT.get(cells[1:]) == 0, True))
+        return cells, np.flatnonzero(np.append((SLOT.get(cells[1:]) == 0) | bool(len(repeats)), True))
+
+    def forward_pass(
+        self, lm: PreTrainedModel, cells: Tensor, layout: Layout, readings: Readings | None
+    ) -> ForwardPass:
+        return ForwardPass(cells, layout, self.parts, self.controls.iterations, readings, lm.get_input_embeddings())
 
     def statistics(self, readings: Readings) -> dict[str, Tensor]:
         parts = self.parts.items()

@@ -1,8 +1,10 @@
 """Finds the decoder layers of a supported model, and their attention and MLP modules."""
 
+from functools import partial
 from typing import NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from morph_trl.feature import Components
@@ -46,7 +48,16 @@ def host_of(lm: PreTrainedModel, configs: Components) -> Host:
         skippable["mlp"] = sum(map(_weight_count, layers[0].mlp.children()))
     if hasattr(layers[0].layer, "post_feedforward_layernorm"):  # a norm after the sublayer would undo a gate
         skippable = {}
-    return Host(config.hidden_size, len(layers), skippable, configs)
+    return Host(config.hidden_size, len(layers), skippable, configs, partial(_some_embeddings, lm))
+
+
+def _some_embeddings(lm: PreTrainedModel) -> tuple[Tensor, Tensor]:
+    stride = max(1, lm.config.vocab_size // 4096)
+    tables = (lm.get_input_embeddings(), lm.get_output_embeddings())
+    inputs, outputs = (
+        table.weight.detach()[::stride].to(torch.get_default_device(), torch.float32) for table in tables
+    )
+    return inputs, outputs
 
 
 def output_size(projection: nn.Module) -> int:

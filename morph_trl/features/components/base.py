@@ -81,6 +81,7 @@ class Host:
     depth: int  # number of decoder layers
     skippable: dict[str, int]  # for each sublayer that can be gated, the weights that a skipping token saves
     configs: Components  # all components of the adapter
+    embeddings: Callable[[], tuple[Tensor, Tensor]]  # the input and output embeddings of a sample of tokens
 
     def layers(self, name: str, asked: Sequence[int] | int | None, default: Sequence[int]) -> tuple[int, ...]:
         """Return the sorted layer indices of the component `name`: those `asked` for, or else `default`."""
@@ -99,6 +100,7 @@ class ForwardPass:
     parts: dict[str, "Component"]  # the enabled components
     iterations: int | None  # overrides the reasoner's
     readings: Readings | None  # None if nothing is recorded, and after the call has returned
+    embeddings: Callable[[Tensor], Tensor]  # the model's, from token ids
 
     def record(self, key: str, values: Tensor) -> None:
         """Keep `values` [batch, tokens, ...] for `Component.statistics` and `Component.measure`."""
@@ -221,7 +223,7 @@ def normed(x: Tensor) -> Tensor:
 
 
 def gate_logit(layer: nn.Module, x: Tensor) -> Tensor:
-    """Apply a `Dense` with one output to RMS-normalized `x`, scaled so that an Adam step acts alike at any width."""
+    """Apply a `Dense` with few outputs to RMS-normalized `x`, scaled so that an Adam step acts alike at any width."""
     assert isinstance(layer, Dense)
     product = nn.functional.linear(x.to(layer.weight.dtype), layer.weight).float()
     return product * (4 * x.shape[-1] ** -0.5) / rms(x) + layer.bias.float()

@@ -14,6 +14,7 @@ from morph_trl.data.settings import Settings, form_of
 from morph_trl.data.summary import STREAM_SAMPLE
 from morph_trl.data.templates import first_rows
 from morph_trl.feature import Components, Rows
+from morph_trl.features.components import steps
 from morph_trl.features.components.config import component_configs
 from morph_trl.features.components.marks import RIGHT, SAME_SKILL, UNJUDGED, WRONG, is_marked, last_answer, marked
 from morph_trl.features.components.registry import COMPONENTS
@@ -111,8 +112,9 @@ def _has_prompts(rows: list[Row], settings: Settings) -> bool:
 def data_overrides(configs: Components, method: Method) -> dict[str, object]:
     """Return the `Settings` fields that make tokenization keep the columns and rows that the components need."""
     verifies = "verifier" in configs and method.supervised
+    carried = ("skill_token",) * ("skill_module" in configs) + _VERDICT_COLUMNS * verifies
     return {
-        "carried": ("skill_token",) * ("skill_module" in configs) + _VERDICT_COLUMNS * verifies,
+        "carried": carried + (steps.COLUMN,) * (steps.learns_steps(configs) and method.supervised),
         "keep_wrong": verifies,
     }
 

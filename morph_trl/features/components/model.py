@@ -10,7 +10,6 @@ from transformers import PreTrainedModel
 
 from morph_trl.feature import Components
 from morph_trl.features.components.active import ActiveComponents, active_components, examples_at
-from morph_trl.features.components.base import ForwardPass
 from morph_trl.features.components.config import check_skills, read_components
 from morph_trl.features.components.controls import component_names, switched_off
 from morph_trl.features.components.effects import InDirectLayers
@@ -80,8 +79,7 @@ class _ActiveHooks(ForwardHooks):
         return not any(part.config.gates_tokens for part in self.active.parts.values())
 
     def layer_hooks(self, inputs: Tensor, layout: Layout, kwargs: Kwargs) -> InDirectLayers:
-        state = ForwardPass(inputs, layout, self.active.parts, self.active.controls.iterations, kwargs.get("readings"))
-        return InDirectLayers(self.lm, state)
+        return InDirectLayers(self.lm, self.active.forward_pass(self.lm, inputs, layout, kwargs.get("readings")))
 
     def mark_prompt(self, ids: list[int], skill: str | None) -> list[int]:
         prompt = self.active.prompt(ids, skill)  # its mark would keep drafts and shared prefixes from matching

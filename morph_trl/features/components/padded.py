@@ -67,7 +67,7 @@ class PaddedBatch:
             np.put_along_axis(array, self._last, values, axis=1)
         self._places = []
         for number, (row, columns, own, last) in enumerate(self._examples, 1):
-            counts, added = repeats[row, columns], SLOT.get(own) > 0
+            counts, added = repeats[row, columns], (SLOT.get(own) > 0) & (len(own) > len(columns))
             place = np.repeat(self._last[row, columns] - last, counts) + np.arange(len(own))
             cells[row, place], kinds[row, place] = own, np.where(added, _ADDED, _TOKEN)
             shifts = added.cumsum() + (past_kinds[row] == _ADDED).sum()

@@ -3,6 +3,9 @@
 The paper adds a new token to the vocabulary. Here each position repeats the prompt's last token and adds a learned
 vector, so the untrained model is still about to answer. The last position predicts the answer's first token. The
 positions exist only inside the backbone: inputs, labels and logits have no columns for them.
+
+With `target: steps`, each position also learns to predict one token of the row's intermediate results. Nothing is
+decoded from them at inference, so all positions still run in the prompt's pass.
 """
 
 from dataclasses import dataclass
@@ -23,10 +26,12 @@ class ScratchpadConfig(ComponentConfig):
     name = "scratchpad"
     learns_from = "prompts"
     positions: int = 4
+    target: str = "answer"  # or "steps": in SFT, also the tokens of the column `steps`, one for each position
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require(self.positions <= SLOT.largest, "positions", f"at most {SLOT.largest}")
+        self.require(self.target in ("answer", "steps"), "target", "answer or steps")
 
 
 class Scratchpad(Component):

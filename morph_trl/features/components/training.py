@@ -9,7 +9,7 @@ from typing import Any
 from accelerate import Accelerator
 from datasets import Dataset
 from torch import Tensor, nn
-from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
+from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback, TrainerState, TrainingArguments
 
 from morph_trl.checkpointing.store import manifest_of
 from morph_trl.feature import Components, Feature, Loss, Rows
@@ -18,10 +18,11 @@ from morph_trl.features.components.active import ActiveComponents, active_compon
 from morph_trl.features.components.adding import check_only_skills, freeze_earlier_skills, skills_being_added
 from morph_trl.features.components.budget import BudgetCallback
 from morph_trl.features.components.config import check_skills
-from morph_trl.features.components.dataset import add_held_out_skills, data_overrides, mark_rows, skills_in
+from morph_trl.features.components.dataset import add_held_out_skills, data_overrides, has_column, mark_rows, skills_in
 from morph_trl.features.components.loss import ComponentLoss
 from morph_trl.features.components.mod import Mod
 from morph_trl.features.components.reasoner import Reasoner
+from morph_trl.features.components.steps import COLUMN, learns_steps, with_step_labels
 from morph_trl.features.components.wiring import ignore_marks
 from morph_trl.models.architectures import position_limit
 from morph_trl.models.distributed import check_shardable
@@ -41,7 +42,7 @@ class ComponentCallback(TrainerCallback):
         self.controls, self.accelerator, self.warn = active.controls, accelerator, warn
         self.mod = mod.config if isinstance(mod := active.parts.get("mod"), Mod) else None
         reasoner = active.parts.get("reasoner")
-        self.ramp = reasoner.config if isinstance(reasoner, Reasoner) and reasoner.is_untrained else None
+        self.ramp = reasoner.config if isinstance(reasoner, Reasoner) and reasoner.needs_ramp else None
         self.fixed_iterations: int | None = None  # from a `using_iterations` block around `train`
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
@@ -72,6 +73,7 @@ def _has_static_mod(components: Components) -> bool:
 
 class ComponentTraining(Feature):
     marked: Components = {}  # the components that this run's rows are marked for
+    labels_steps = False  # whether the scratchpad learns the rows' steps
     loss: ComponentLoss | None = None
     callback: ComponentCallback | None = None
 
@@ -103,6 +105,7 @@ class ComponentTraining(Feature):
         run.data_settings |= data_overrides(self.marked, run.method)
         self._check_conflicts()
         self._leave_room_for_scratchpad()
+        self._check_steps()
 
     def _check_conflicts(self) -> None:
         args, kwargs = self.run.args, self.run.init_kwargs
@@ -136,6 +139,17 @@ class ComponentTraining(Feature):
                 args.max_length = room
                 logger.info(f"`max_length` is lowered to {room}: the scratchpad takes the model's other positions.")
 
+    def _check_steps(self) -> None:
+        """Rows that spell out their scratchpad must still fit in `max_length`, at which packing cuts."""
+        run = self.run
+        if not learns_steps(self.marked) or run.train is None:
+            return
+        self.labels_steps = run.method.supervised and has_column(run.train, COLUMN)
+        if not self.labels_steps and run.new_adapter:
+            raise MorphError(f"A scratchpad with `target: steps` learns in SFT, from rows with a `{COLUMN}` column.")
+        if self.labels_steps and run.args.max_length:
+            run.data_settings["max_length"] = run.args.max_length - self.marked["scratchpad"].positions
+
     def configure(self, init_kwargs: Kwargs) -> None:
         """Put the components that `check` kept into a new adapter's config. A recipe passes a plain `LoraConfig`."""
         config, components = init_kwargs.get("peft_config"), self.run.components
@@ -150,8 +164,16 @@ class ComponentTraining(Feature):
                 raise MorphError("An added skill is learned in SFT.")
             check_only_skills(self.run.train, skills)
 
+    def prepare(self, dataset: Rows, tokenizer: PreTrainedTokenizerBase) -> Rows:
+        self.tokenizer = tokenizer
+        return dataset
+
     def finish(self, dataset: Rows) -> Rows:
-        return mark_rows(dataset, self.marked, self.run.method)
+        dataset = mark_rows(dataset, self.marked, self.run.method)
+        if not self.labels_steps:
+            return dataset
+        positions = self.marked["scratchpad"].positions
+        return dataset.map(with_step_labels, fn_kwargs={"positions": positions, "tokenizer": self.tokenizer})
 
     def setup_model(self, trainer: Trainer) -> None:
         self.model, tokenizer = trainer.model, trainer.processing_class

@@ -96,13 +96,11 @@ class Wiring:
         if active is None:
             return call(input_ids=None if input_ids is None else bare(input_ids), **kwargs)
         if "layout" in kwargs and input_ids is not None:
-            state = ForwardPass(input_ids, kwargs["layout"], active.parts, active.controls.iterations, readings)
-            return self._run(call, state, kwargs)
+            return self._run(call, active.forward_pass(self.lm, input_ids, kwargs["layout"], readings), kwargs)
         batch, tally = PaddedBatch(self.lm, active, input_ids, kwargs), active.controls.tally
         found: Readings = {}
         recorded = found if tally is not None or readings is not None else None
-        state = ForwardPass(batch.cells, batch.layout, active.parts, active.controls.iterations, recorded)
-        output = self._run(call, state, batch.kwargs)
+        output = self._run(call, active.forward_pass(self.lm, batch.cells, batch.layout, recorded), batch.kwargs)
         if tally is not None and (examples := batch.examples(tally.labels)):
             tally.examples = examples.count
             tally.losses.append(active.measure(tally, found, examples))
