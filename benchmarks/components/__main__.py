@@ -34,9 +34,9 @@ class Job:
 JOBS = {
     "memory": Job(facts.memory, {"memory": {"layer": 0, "slots": 16384}}, lora_rates=(1e-3, 3e-3, 1e-2)),
     "reasoner": Job(
-        hops.reasoner, {"reasoner": {"lookup": "pointer", "width": 128, "iterations": 6}, "depth_module": {}}
+        hops.reasoner, {"reasoner": {"lookup": "pointer", "width": 128, "iterations": 6}}, lora_rates=(3e-3, 6e-3)
     ),
-    "verifier": Job(sentences.verifier, {"verifier": {"depth": 0.33}}),
+    "verifier": Job(sentences.verifier, {"verifier": {"depth": 0.4, "refit_epochs": 6}}),
     "mod": Job(events.mod, {"mod": {"routing": "static"}}),
     "skill_module": Job(skills.skill_module, {"skill_module": {}}),
     "scratchpad": Job(sums.scratchpad, {"scratchpad": {"positions": 3, "target": "steps"}}),

@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.components.protocol import Bench, Row, Training, compared
 from morph_trl.data.masks import IGNORE
 
-CHAINS, HOPS, ROWS = 3, 5, 1200
+CHAINS, HOPS, ROWS = 3, 5, 800
 _NAMES = """cat dog fox owl bee cow pig rat bat elk hen ant duck frog goat lion bear wolf deer fish crab moth seal
 snake"""
 _COLOURS = "red blue green black white pink brown yellow"

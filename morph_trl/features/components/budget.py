@@ -10,16 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from datasets import Dataset
 from torch import nn
 from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 
 from morph_trl.data.masks import IGNORE
-from morph_trl.data.summary import STREAM_SAMPLE
-from morph_trl.data.templates import first_rows
 from morph_trl.fastpath.scoring import sequence_log_probs
 from morph_trl.feature import Rows
 from morph_trl.features.components.active import active_components
+from morph_trl.features.components.dataset import shuffled_examples
 from morph_trl.features.components.mod import Mod
 from morph_trl.utils.logging import logger
 from morph_trl.utils.types import Row
@@ -67,14 +65,11 @@ def skip_least_needed(mod: Mod, count: int, loss: Callable[[], float]) -> None:
 
 
 def _sample(dataset: Rows, seed: int) -> list[Row]:
-    """Random tokenized rows that have labels. A stream gives some of its first."""
-    pool = dataset.with_format(None) if isinstance(dataset, Dataset) else first_rows(dataset, STREAM_SAMPLE)
+    """Random examples that have labels."""
     rows, tokens = [], 0
-    for row in (pool[int(index)] for index in np.random.default_rng(seed).permutation(len(pool))):
-        ends = np.cumsum(row.get("seq_lengths") or [len(row["labels"])])
-        for start, stop in zip([0, *ends], ends, strict=False):
-            if any(label != IGNORE for label in row["labels"][start + 1 : stop]):
-                rows.append({key: row[key][start:stop] for key in ("input_ids", "labels")})
-                if (tokens := tokens + stop - start) >= _SAMPLE_TOKENS:
-                    return rows
+    for row in shuffled_examples(dataset, seed):
+        if any(label != IGNORE for label in row["labels"][1:]):
+            rows.append(row)
+            if (tokens := tokens + len(row["labels"])) >= _SAMPLE_TOKENS:
+                break
     return rows

@@ -126,7 +126,7 @@ def token_statistics(model: nn.Module, rows: Sequence[Sequence[int]], batch_size
     """
     active = _require(model)
     results: list[dict[str, Tensor]] = [{} for _ in rows]
-    for members, ids, readings in _record(model, rows, batch_size):
+    for members, ids, readings in recorded_passes(model, rows, batch_size):
         for key, values in active.statistics(readings).items():
             for member, own in zip(members, values.view(ids.shape).cpu(), strict=True):
                 results[member][key] = own[: len(rows[member])]
@@ -171,7 +171,7 @@ def verifier_probabilities(
     probabilities, indices, sequences = [0.5 * (i in scored) for i in range(len(rows))], [*scored], [*scored.values()]
     if not isinstance(verifier := active.parts.get("verifier"), Verifier):  # switched off
         return probabilities
-    for members, batch, readings in _record(model, sequences, batch_size):
+    for members, batch, readings in recorded_passes(model, sequences, batch_size):
         positions = [np.arange(len(sequences[member])) + row * batch.shape[1] for row, member in enumerate(members)]
         logits = verifier.logits(readings, examples_at(positions, batch))
         for member, probability in zip(members, logits.sigmoid().tolist(), strict=True):
@@ -185,7 +185,7 @@ def _text_columns(row: Row, number: int) -> Row:
     return {key: row[key] for key in ("prompt", "completion", "tools", "chat_template_kwargs") if key in row}
 
 
-def _record(
+def recorded_passes(
     model: nn.Module, rows: Sequence[Sequence[int]], batch_size: int
 ) -> Iterator[tuple[list[int], Tensor, Readings]]:
     """Run `rows` in batches of similar length. Yield each batch's indices, padded ids and recorded activations."""

@@ -1,6 +1,6 @@
 """Decides which components a dataset can train, and marks its tokenized rows for them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -127,6 +127,14 @@ def mark_rows(prepared: Rows, configs: Components, method: Method) -> Rows:
     if method.generates or not any(config.learns_from for config in configs.values()):
         return prepared  # GRPO's prompts are marked when they are tokenized
     return prepared.map(_mark_example if method.supervised else _mark_pair, fn_kwargs={"skills": skills})
+
+
+def shuffled_examples(prepared: Rows, seed: int) -> Iterator[Row]:
+    """The `input_ids` and `labels` of SFT's examples, unpacked, in a random order. A stream gives some of its first."""
+    pool = prepared.with_format(None) if isinstance(prepared, Dataset) else first_rows(prepared, STREAM_SAMPLE)
+    for row in (pool[int(index)] for index in np.random.default_rng(seed).permutation(len(pool))):
+        for start, stop in pairwise(np.cumsum([0, *(row.get("seq_lengths") or [len(row["labels"])])])):
+            yield {key: row[key][start:stop] for key in ("input_ids", "labels")}
 
 
 def _skill(row: Row, skills: SkillModuleConfig | None) -> int:

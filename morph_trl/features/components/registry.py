@@ -47,5 +47,5 @@ RECOMMENDED: dict[str, JsonDict | None] = {
     "memory": {"layer": 0, "slots": 16384},
     "reasoner": {"layer": 0},
     "depth_module": None,
-    "verifier": {"depth": 0.33},
+    "verifier": {"depth": 0.4, "refit_epochs": 6},
 }

@@ -22,6 +22,7 @@ from morph_trl.features.components.dataset import add_held_out_skills, data_over
 from morph_trl.features.components.loss import ComponentLoss
 from morph_trl.features.components.mod import Mod
 from morph_trl.features.components.reasoner import Reasoner
+from morph_trl.features.components.refit import RefitCallback
 from morph_trl.features.components.steps import COLUMN, learns_steps, with_step_labels
 from morph_trl.features.components.wiring import ignore_marks
 from morph_trl.models.architectures import position_limit
@@ -193,6 +194,8 @@ class ComponentTraining(Feature):
             trainer.add_callback(self.callback)
             if self.run.method.supervised and _has_static_mod(self.run.components):
                 trainer.add_callback(BudgetCallback(trainer))
+            if "verifier" in self.marked and self.marked["verifier"].refit_epochs:
+                trainer.add_callback(RefitCallback(trainer))
 
     def parameter_counts(self, model: nn.Module) -> dict[str, int]:
         return {name: count for name, count in parameter_counts(model).items() if name in self.run.components}

@@ -26,6 +26,8 @@ from morph_trl.features.components.base import (
 )
 from morph_trl.features.components.marks import RIGHT, VERDICT
 
+STATES = "verifier/states"  # the reading that has the head's inputs
+
 
 @dataclass(frozen=True)
 class VerifierConfig(ComponentConfig):
@@ -35,6 +37,7 @@ class VerifierConfig(ComponentConfig):
     width: int = 64
     weight: float = 1.0  # coefficient of its loss
     depth: float = 1.0  # the share of the layers that come before the head
+    refit_epochs: float = 0.0  # of the head alone, when SFT ends; see `refit`
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,24 +50,26 @@ class Verifier(Component):
 
     def __init__(self, config: VerifierConfig, host: Host) -> None:
         super().__init__(config, host)
-        self.head = nn.Sequential(Dense(host.hidden, config.width), nn.SiLU(), Dense(config.width, 2).zeroed())
+        self.head = new_head(host.hidden, config.width)
         if (layer := math.ceil(round(config.depth * host.depth, 6))) < host.depth:
             self.stream_layers = (layer,)
 
     def write(self, layer: int, unit: Tensor, state: ForwardPass) -> Tensor:
-        state.record("verifier", self.head(unit))
+        self._score(unit, state)
         return unit.new_zeros(())
 
     def read(self, hidden: Tensor, state: ForwardPass) -> None:
         if state.readings is not None and not self.stream_layers:
-            state.record("verifier", self.head(normed(hidden)))  # [batch, tokens, 2]
+            self._score(normed(hidden), state)
+
+    def _score(self, unit: Tensor, state: ForwardPass) -> None:
+        state.record("verifier", self.head(unit))  # [batch, tokens, 2]
+        if self.config.refit_epochs and not torch.is_grad_enabled():
+            state.record(STATES, unit)
 
     def logits(self, readings: Readings, examples: Examples) -> Tensor:
         """Return the logits [examples]; zero for an example with no marked answer."""
-        scores, answer = readings["verifier"][0], VERDICT.get(examples.cells) > 0
-        continues = answer.roll(-1) & (examples.owners.roll(-1) == examples.owners)
-        continues[-1] = False
-        return examples.mean(scores[:, 0], answer & ~continues) + examples.mean(scores[:, 1], answer)
+        return pooled_logits(readings["verifier"][0], examples)
 
     def measure(self, readings: Readings, examples: Examples, training: bool) -> dict[str, Tensor]:
         verdicts = VERDICT.get(examples.cells)
@@ -73,3 +78,15 @@ class Verifier(Component):
         loss = self.config.weight * binary_cross_entropy_with_logits(logits, right.float(), reduction="none")
         values = {"loss": loss, "accuracy": ((logits > 0) == right).float()}
         return {name: value.masked_fill(~labelled, torch.nan) for name, value in values.items()}
+
+
+def new_head(hidden: int, width: int) -> nn.Sequential:
+    return nn.Sequential(Dense(hidden, width), nn.SiLU(), Dense(width, 2).zeroed())
+
+
+def pooled_logits(scores: Tensor, examples: Examples) -> Tensor:
+    """From the head's `scores` [positions, 2]: the first at an answer's last token, plus the mean of the second."""
+    answer = VERDICT.get(examples.cells) > 0
+    continues = answer.roll(-1) & (examples.owners.roll(-1) == examples.owners)
+    continues[-1] = False
+    return examples.mean(scores[:, 0], answer & ~continues) + examples.mean(scores[:, 1], answer)

@@ -31,7 +31,7 @@ def test_it_trains_alike_on_both_paths(tmp_path):
     fast, plain = (train("sft", True, tmp_path, model=stirred(NAMES, **POINTER), **options, **side) for side in sides)
     assert_same(fast, plain)
     own = [name for name in fast.gradients[0] if ".pointer." in name]
-    assert len(own) == 10 and all(fast.gradients[0][name].any() for name in own)
+    assert len(own) == 9 and all(fast.gradients[0][name].any() for name in own)
 
 
 def test_it_computes_the_same_after_saving(tiny_dir, tmp_path):
