@@ -17,7 +17,7 @@ from morph_trl.cli.main import main
 from morph_trl.features.components import component_names
 from morph_trl.features.components import recipe as morph
 from morph_trl.features.components.recipe import morph_stage
-from morph_trl.features.components.registry import COMPONENTS, FOR_TEXT
+from morph_trl.features.components.registry import COMPONENTS, RECOMMENDED, FOR_TEXT
 from morph_trl.features.components.stage import parse_components
 from morph_trl.models.loading import load_tokenizer
 from morph_trl.models.saved import saved_components, saved_record
@@ -267,3 +267,9 @@ def test_a_pipeline_knows_its_later_components_at_the_start(tiny_dir, capsys, st
     Path("p.yaml").write_text(yaml.safe_dump({"model_name_or_path": tiny_dir, **task, "stages": stages}))
     assert main(["run", "p.yaml"]) == 1
     assert message in capsys.readouterr().err and not Path("output").exists()
+
+
+def test_recommended_components_have_their_measured_options_and_take_more():
+    found = parse_components(["recommended", "{memory: {top_k: 4}}", "mod"])
+    assert found.keys() == {*RECOMMENDED, "mod"} and found["verifier"].refit_epochs
+    assert (found["memory"].layer, found["memory"].top_k) == (0, 4)
