@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from morph_trl.data.attachments import ATTACHMENTS
 from morph_trl.data.masks import IGNORE
 from morph_trl.fastpath.scoring import sequence_log_probs
 from morph_trl.features.components.active import ActiveComponents
@@ -35,11 +36,15 @@ def cost_lines(model: nn.Module, active: ActiveComponents) -> list[str]:
             for hook in _HOOKS:
                 del vars(part)[hook]
     total = sum(clock.seconds.values())
-    lines = [f"The components, in a forward pass of {tokens} tokens that takes {1000 * total:.0f} ms:"]
+    lines = [f"The components, in a forward pass of {tokens} tokens of text that takes {1000 * total:.0f} ms:"]
     for name, part in active.parts.items():
         count, seconds = sum(weight.numel() for weight in part.parameters()), clock.seconds.get(name, 0.0)
         skips = f", and skips {len(skipped)} sublayers" if (skipped := part.always_skipped()) else ""
-        lines.append(f"  {name}: {count:,} parameters, {1000 * seconds:.1f} ms ({seconds / total:.1%}){skips}")
+        has_encoder = part.config.learns_from in ATTACHMENTS
+        cost = (
+            "and an encoder, which is not timed" if has_encoder else f"{1000 * seconds:.1f} ms ({seconds / total:.1%})"
+        )
+        lines.append(f"  {name}: {count:,} parameters, {cost}{skips}")
     return lines
 
 

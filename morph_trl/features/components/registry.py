@@ -45,7 +45,6 @@ COMPONENTS = _Registry(FOR_TEXT | feature.COMPONENTS)
 RECOMMENDED: dict[str, JsonDict | None] = {
     "skill_module": None,
     "memory": {"layer": 0, "slots": 16384},
-    "reasoner": {"layer": 0},
-    "depth_module": None,
+    "reasoner": {"lookup": "pointer", "width": 128, "iterations": 6},
     "verifier": {"depth": 0.4, "refit_epochs": 6},
 }
