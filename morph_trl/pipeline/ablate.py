@@ -1,6 +1,7 @@
 """`ablate`: evaluate a saved model as it is, and again with each of its components switched off."""
 
 import time
+from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import replace
 from pkgutil import resolve_name
@@ -11,7 +12,7 @@ from morph_trl.evaluation.completions import model_prompts, with_template
 from morph_trl.evaluation.files import check_output, json_lines, write_output
 from morph_trl.evaluation.hooks import model_inputs
 from morph_trl.evaluation.intervals import interval, paired_interval
-from morph_trl.evaluation.results import Evaluation, compare, lower_is_better
+from morph_trl.evaluation.results import compare, lower_is_better
 from morph_trl.fastpath.sampler import Sampler
 from morph_trl.fastpath.sampling import Sampling
 from morph_trl.feature import FUNCTIONS
@@ -40,24 +41,27 @@ def ablate_saved(request: EvalRequest, only: list[str] | None = None) -> JsonDic
     prompting = with_template(tokenizer, evaluator.task.template if evaluator.task else None)
     timed = evaluator.rows[:TIMED_PROMPTS] or [{"prompt": "The"}] * TIMED_PROMPTS  # plain text has no prompts
 
-    def measure(name: str | None) -> tuple[Evaluation, np.ndarray]:
-        logger.info(f"Evaluating without {name}" if name else f"Evaluating {path}")
+    names, evaluations = list(dict.fromkeys(only or components)), {}
+    rounds: dict[str | None, list[np.ndarray]] = defaultdict(list)
+    for name in (None, *names, *reversed(names), None):  # timed there and back, so that no place in the order gains
         with resolve_name(FUNCTIONS["switched_off"])(model, name) if name else nullcontext():
-            evaluation = evaluator.run(model, tokenizer)
-            return evaluation, _milliseconds(model, prompting, timed)
+            if name not in evaluations:
+                logger.info(f"Evaluating without {name}" if name else f"Evaluating {path}")
+                evaluations[name] = evaluator.run(model, tokenizer)
+            rounds[name].append(_milliseconds(model, prompting, timed))
 
-    whole, times = measure(None)
+    whole, times = evaluations[None], np.minimum(*rounds[None])
     result = {"model": path, **whole.to_json(), "ms_per_token": interval(times.mean(), times, None), "without": {}}
     rows: list[JsonDict] = [row | {"without": {}} for row in whole.rows]
-    for name in dict.fromkeys(only or components):
-        evaluation, own = measure(name)
+    for name in names:
+        evaluation, own = evaluations[name], np.minimum(*rounds[name])
         difference = compare(whole, evaluation)
         result["without"][name] = {
             "metrics": evaluation.metrics,
             "difference": difference,
             "ms_per_token": interval(own.mean(), own, None),
             "ms_difference": paired_interval((own - times).mean(), own - times, None),
-            "verdict": _verdict(difference),
+            "verdict": _verdict(name, difference),
         }
         for row, other in zip(rows, evaluation.rows, strict=True):
             row["without"][name] = {key: other[key] for key in ("completion", "score", "finished", "metrics")}
@@ -79,8 +83,12 @@ def _milliseconds(model: Model, tokenizer: Tokenizer, rows: list[JsonDict]) -> n
     return np.array(times[1:])
 
 
-def _verdict(difference: dict[str, JsonDict]) -> str:
-    """By the headline metric."""
+def _verdict(component: str, difference: dict[str, JsonDict]) -> str:
+    """By the headline metric. A verifier changes no answer, so it is judged by its own."""
+    if component == "verifier":
+        if "verifier_auc" not in difference:
+            return "not measured"
+        difference = {"verifier_auc": difference["verifier_auc"]}
     name, entry = next(iter(difference.items()), ("", {"direction": "unclear"}))
     if entry["direction"] == "unclear":
         return "no clear effect"

@@ -7,6 +7,7 @@ import torch
 
 from morph_trl import load_model
 from morph_trl.cli.main import main
+from morph_trl.pipeline.ablate import _verdict
 from tests.features.components.models import part
 from tests.manuals import write_rows
 
@@ -62,3 +63,9 @@ def test_a_task_grades_too(trained, capsys):
 def test_what_has_no_such_component_is_refused(trained, tiny_dir, capsys):
     assert main(["ablate", tiny_dir, *trained[1:]]) == 1 and "has no components" in capsys.readouterr().err
     assert main(["ablate", *trained, "--only", "memry"]) == 1 and "memory" in capsys.readouterr().err
+
+
+def test_a_verifier_is_judged_by_its_own_metric():
+    difference = {"exact_match": {"direction": "unclear"}, "verifier_auc": {"direction": "lower"}}
+    assert [_verdict(name, difference) for name in ("verifier", "memory")] == ["helps", "no clear effect"]
+    assert _verdict("verifier", {"exact_match": {"direction": "unclear"}}) == "not measured"

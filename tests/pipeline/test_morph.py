@@ -17,12 +17,13 @@ from morph_trl.cli.main import main
 from morph_trl.features.components import component_names
 from morph_trl.features.components import recipe as morph
 from morph_trl.features.components.recipe import morph_stage
-from morph_trl.features.components.registry import COMPONENTS, RECOMMENDED, FOR_TEXT
+from morph_trl.features.components.registry import COMPONENTS, FOR_TEXT, RECOMMENDED
 from morph_trl.features.components.stage import parse_components
 from morph_trl.models.loading import load_tokenizer
 from morph_trl.models.saved import saved_components, saved_record
 from morph_trl.pipeline import stage
 from morph_trl.pipeline.inputs import gather_inputs
+from morph_trl.utils.errors import MorphError
 from tests.tiny import SHARED, needs_shared, save_tiny
 
 ROOT = Path(__file__).parents[2]
@@ -273,3 +274,6 @@ def test_recommended_components_have_their_measured_options_and_take_more():
     found = parse_components(["recommended", "{memory: {top_k: 4}}", "mod"])
     assert found.keys() == {*RECOMMENDED, "mod"} and found["verifier"].refit_epochs
     assert (found["memory"].layer, found["memory"].top_k) == (0, 4)
+    for group in ("all", "recommended"):
+        with pytest.raises(MorphError, match=f"`{group}` takes no options"):
+            parse_components([{group: {"width": 8}}])

@@ -82,7 +82,9 @@ class ActiveComponents:
             cells = np.delete(cells, repeats)
         for part in self.parts.values():
             cells = part.annotate(cells, before)
-        return cells, np.flatnonzero(np.append((SLOT.get(cells[1:]) == 0) | bool(len(repeats)), True))
+        if len(repeats):  # so each cell has an id of its own
+            return cells, np.arange(len(cells))
+        return cells, np.flatnonzero(np.append(SLOT.get(cells[1:]) == 0, True))
 
     def forward_pass(
         self, lm: PreTrainedModel, cells: Tensor, layout: Layout, readings: Readings | None

@@ -59,10 +59,16 @@ def morph_stage(argv: Sequence[str]) -> Stage:
     if typed.get("no_components") and "components" in flagged:
         raise MorphError("`--no-components` and `--components` contradict each other. Give one of them.")
     # A task brings its own data, and a template from a file is used as it is.
-    unset = {"dataset_name": "task" in chosen, "system_prompt": "chat_template_path" in chosen}
+    # An adapter that gains skills keeps its components and its prompts.
+    adds = "add_skills" in chosen
+    unset = {
+        "dataset_name": "task" in chosen,
+        "system_prompt": adds or "chat_template_path" in chosen,
+        "components": adds,
+    }
     stage = parse_stage("sft", {key: value for key, value in DEFAULTS.items() if not unset.get(key)} | settings, flags)
     inherited = saved_components(stage.model.model_name_or_path, stage.model.model_revision)
-    if inherited and not (stage.components or stage.uses_tool_use):
+    if inherited and "components" in chosen and not (stage.components or stage.uses_tool_use):
         raise MorphError("`--no-components` trains LoRA only, but `--base` is an adapter that has components.")
     _set_sparsity(stage, sparsity)
     _limit_pruning(

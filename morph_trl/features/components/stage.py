@@ -29,6 +29,7 @@ from morph_trl.utils.logging import logger, warnings_only, with_interval
 from morph_trl.utils.types import JsonDict
 
 _VERIFIER_METRICS = ("verifier_auc", "best_of_n", "one_sample")
+_PROMPT_OPTIONS = ("system_prompt", "template", "chat_template_path")
 
 
 class ComponentStage(StageFeature):
@@ -60,6 +61,12 @@ class ComponentStage(StageFeature):
         if model.add_skills:
             if not stage.method.supervised or stage.data.replay or model.prune_every:
                 raise MorphError("`add_skills` trains only the new skills, in SFT: no `replay` or `prune_every`.")
+            reworded = [key for key in _PROMPT_OPTIONS if stage.given.get(key) not in (None, "none")]
+            if reworded:
+                raise MorphError(
+                    f"`{reworded[0]}` would change the earlier skills' prompts too. Leave it out with `add_skills`: "
+                    "the adapter has its own saved."
+                )
             with_skills(start.components, model.add_skills)
         if (judge := self._verifier_source()) and not start.predicted:
             check_judge(judge[0], stage.args.trust_remote_code, judge[1])
@@ -175,6 +182,8 @@ class ComponentStage(StageFeature):
 def parse_components(value: object) -> Components:
     """Parse the recipe option `components` into configs by name."""
     named = named_components(value)
+    if group := next((name for name in ("all", "recommended") if named.get(name) is not None), None):
+        raise MorphError(f"`{group}` takes no options. Give them to a component: `{group} '{{memory: {{top_k: 4}}}}'`.")
     everything: JsonDict = dict.fromkeys(COMPONENTS if named.pop("all", True) is None else ())
     everything |= RECOMMENDED if named.pop("recommended", True) is None else {}
     for name, options in named.items():  # these add to the recommended options

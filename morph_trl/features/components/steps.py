@@ -22,6 +22,10 @@ def learns_steps(components: Components) -> bool:
 def with_step_labels(row: Row, positions: int, tokenizer: PreTrainedTokenizerBase) -> dict[str, list[int]]:
     """Spell out the scratchpad of a marked row. One without steps, a prompt or a trained answer stays as it is."""
     ids, labels, steps = list(row["input_ids"]), list(row["labels"]), row.get(COLUMN)
+    if isinstance(steps, str) and steps.lstrip().startswith("["):
+        raise MorphError(
+            f"`steps` is the text {steps!r}, whose brackets would be trained. Give a list, as JSON Lines can."
+        )
     texts = [str(step) for step in (steps if isinstance(steps, list) else [steps]) if step is not None]
     tokens = [token for own in encode(tokenizer, texts) for token in own]
     if len(tokens) > positions:

@@ -74,6 +74,7 @@ def _has_static_mod(components: Components) -> bool:
 
 class ComponentTraining(Feature):
     marked: Components = {}  # the components that this run's rows are marked for
+    tokenizer: PreTrainedTokenizerBase
     labels_steps = False  # whether the scratchpad learns the rows' steps
     loss: ComponentLoss | None = None
     callback: ComponentCallback | None = None
@@ -90,6 +91,11 @@ class ComponentTraining(Feature):
             raise MorphError(f"{run.method.name.upper()} does not train components. Use a plain LoRA adapter.")
         if run.new_adapter and not run.method.supervised and _has_static_mod(run.components):
             raise MorphError("A static mod chooses its sublayers in SFT. Train it there, and continue in that adapter.")
+        if run.new_adapter and run.args.load_best_model_at_end and _has_static_mod(run.components):
+            raise MorphError(
+                "A new static mod meets its budget only after 30% of the run, and `load_best_model_at_end` could keep "
+                "an earlier checkpoint. Leave that option out."
+            )
         dataset = run.train
         if run.init_kwargs.get("formatting_func") and "input_ids" not in (dataset.column_names or ()):
             dataset = Dataset.from_dict({run.args.dataset_text_field: [""]})  # such rows become plain text

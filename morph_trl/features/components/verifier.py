@@ -44,19 +44,35 @@ class VerifierConfig(ComponentConfig):
         self.require(0 < self.depth <= 1, "depth", "a share above 0, up to 1")
 
 
+class Head(nn.Sequential):
+    """Two scores for each token. One that `standardizes` has the statistics of its inputs, which a refit sets."""
+
+    mean: Tensor | None
+    deviation: Tensor
+
+    def __init__(self, hidden: int, width: int, standardizes: bool) -> None:
+        super().__init__(Dense(hidden, width), nn.SiLU(), Dense(width, 2).zeroed())
+        self.hidden = hidden
+        self.register_buffer("mean", torch.zeros(hidden) if standardizes else None)
+        self.register_buffer("deviation", torch.ones(hidden) if standardizes else None)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input if self.mean is None else (input - self.mean) / self.deviation)
+
+
 class Verifier(Component):
     config_class = VerifierConfig
     config: VerifierConfig
 
     def __init__(self, config: VerifierConfig, host: Host) -> None:
         super().__init__(config, host)
-        self.head = new_head(host.hidden, config.width)
+        self.head = Head(host.hidden, config.width, standardizes=bool(config.refit_epochs))
         if (layer := math.ceil(round(config.depth * host.depth, 6))) < host.depth:
             self.stream_layers = (layer,)
 
     def write(self, layer: int, unit: Tensor, state: ForwardPass) -> Tensor:
         self._score(unit, state)
-        return unit.new_zeros(())
+        return unit.new_zeros(())  # it only reads the stream
 
     def read(self, hidden: Tensor, state: ForwardPass) -> None:
         if state.readings is not None and not self.stream_layers:
@@ -78,10 +94,6 @@ class Verifier(Component):
         loss = self.config.weight * binary_cross_entropy_with_logits(logits, right.float(), reduction="none")
         values = {"loss": loss, "accuracy": ((logits > 0) == right).float()}
         return {name: value.masked_fill(~labelled, torch.nan) for name, value in values.items()}
-
-
-def new_head(hidden: int, width: int) -> nn.Sequential:
-    return nn.Sequential(Dense(hidden, width), nn.SiLU(), Dense(width, 2).zeroed())
 
 
 def pooled_logits(scores: Tensor, examples: Examples) -> Tensor:

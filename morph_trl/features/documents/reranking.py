@@ -42,18 +42,22 @@ class Candidates:
         return torch.cat([self.order[places], self.order[len(places) :]])
 
 
-def fit_share(examples: Sequence[tuple[Candidates, Tensor]]) -> tuple[float, str]:
-    """From each question's candidates and mask of the parts with its answer. Also returns a clause for the log."""
+def fit_share(examples: Sequence[tuple[Candidates, Tensor]], start: float = 0.0) -> tuple[float, str]:
+    """From each question's candidates and mask of the parts with its answer. Also returns a clause for the log.
+
+    The share stays at `start` unless another is clearly better.
+    """
+    stays = f"keeps its share of {start:g}" if start else "is off"
     if len(examples) < MIN_QUESTIONS:
-        return 0.0, f"is off: fitting it takes at least {MIN_QUESTIONS} such questions"
+        return start, f"{stays}: fitting it takes at least {MIN_QUESTIONS} such questions"
 
     def reciprocal_ranks(share: float) -> np.ndarray:
         return np.array([1 / (1 + int(right[own.reranked(share)].nonzero()[0])) for own, right in examples])
 
-    before, trials = reciprocal_ranks(0.0), {share: reciprocal_ranks(share) for share in _SHARES}
+    before, trials = reciprocal_ranks(start), {share: reciprocal_ranks(share) for share in _SHARES}
     share = max(trials, key=lambda share: trials[share].mean())
     gains = trials[share] - before
     change = f"the mean reciprocal rank from {before.mean():.3f} to {trials[share].mean():.3f}"
     if not gains.mean() > 2 * gains.std() / math.sqrt(len(gains)):
-        return 0.0, f"is off: at best it takes {change}, which is no clear gain"
+        return start, f"{stays}: at best it takes {change}, which is no clear gain"
     return share, f"gets a share of {share:g}, and takes {change}"

@@ -100,7 +100,7 @@ def _fit(retriever: Retriever, dataset: Rows, seed: int) -> None:
         document, query, vector, right = answered[index]
         cosines = document.vectors @ normalize(vector @ retriever.projection, dim=0)
         reranked.append((Candidates.of(retriever.encoder, document, query, cosines), right))
-    retriever.rerank_share, outcome = fit_share(reranked)
+    retriever.rerank_share, outcome = fit_share(reranked, retriever.rerank_share)
     logger.info(f"{NAME}: reranking {outcome}.")
 
 

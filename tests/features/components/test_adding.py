@@ -79,6 +79,8 @@ def test_the_flag_saves_a_grown_adapter_and_resumes(first, tmp_path):
         (["c", None], ["--add_skills", "c"], "some rows have no `skill_token`"),
         (["c"], ["--add_skills", "c", "d"], "No row has the `skill_token` 'd'"),
         (["a"], ["--add_skills", "a"], "from its first training"),
+        (["c"], ["--add_skills", "c", "--system_prompt", "Hi"], "`system_prompt` would change"),
+        (["c"], ["--add_skills", "c", "--template", "qa"], "`template` would change"),
         (["c"], ["--add_skills", "c", "--prune_every", "1"], "no `replay` or `prune_every`"),
     ],
 )
@@ -93,3 +95,10 @@ def test_it_needs_a_skill_module_and_sft(tiny_dir, tmp_path, capsys):
     add_skills(model := stirred(["skill_module"]), "c")
     with pytest.raises(MorphError, match="learned in SFT"):
         build("dpo", True, tmp_path, model=model)
+
+
+def test_the_morph_recipe_keeps_the_adapters_prompts(first, tmp_path, caplog):
+    flags = ["--data", write_rows(tmp_path / "rows.jsonl", rows_of("c")), "--output", str(tmp_path / "out")]
+    assert main(["morph", "--base", str(first), *flags, "--add_skills", "c", "--max_steps", "1"]) == 0
+    before, after = (load_model(path)[1].chat_template for path in (first, tmp_path / "out"))
+    assert before == after and "has no effect" not in caplog.text

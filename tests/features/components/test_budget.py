@@ -81,3 +81,10 @@ def test_what_it_cannot_use_is_refused(tmp_path):
 def test_gates_that_stay_open_are_reported(options, warns, tmp_path):
     warnings = train("sft", True, tmp_path, model=fresh(["mod"], mod=options)).trainer.warnings
     assert any("mod skips 0% of its sublayers, where its target is 30%" in text for text in warnings) == warns
+
+
+def test_keeping_the_best_checkpoint_which_may_skip_nothing_is_refused(tmp_path):
+    extra = {"peft_config": config_of(["mod"], mod=STATIC), "eval_dataset": rows("sft")}
+    options = {"load_best_model_at_end": True, "eval_strategy": "steps", "save_strategy": "steps"}
+    with pytest.raises(MorphError, match="could keep an earlier checkpoint"):
+        build("sft", True, tmp_path, extra=extra, **options)

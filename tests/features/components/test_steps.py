@@ -69,3 +69,8 @@ def test_more_steps_than_positions_are_refused(tmp_path):
 def test_a_new_adapter_without_steps_is_refused(method, tmp_path):
     with pytest.raises(MorphError, match="learns in SFT, from rows with a `steps` column"):
         build(method, True, tmp_path, extra={"peft_config": config_of(["scratchpad"], **OPTIONS)})
+
+
+def test_a_list_that_was_saved_as_text_is_refused(tmp_path):
+    with pytest.raises(MorphError, match="whose brackets would be trained"):
+        trainer_on([ROWS[0] | {"steps": "[8]"}], tmp_path)

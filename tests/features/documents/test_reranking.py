@@ -47,7 +47,7 @@ def test_it_is_used_only_where_it_clearly_gains(signal, count, used):
 
 
 def test_the_share_is_saved_and_an_adapter_without_one_ranks_by_cosine(encoder, tiny_dir, tmp_path, monkeypatch):
-    monkeypatch.setattr("morph_trl.features.documents.training.fit_share", lambda examples: (1.0, ""))
+    monkeypatch.setattr("morph_trl.features.documents.training.fit_share", lambda examples, start: (1.0, ""))
     document = "thing1 thing1 thing1\n\nthing1 thing2 is 5 6 7 8 9"  # the second has both words, among many
     data = write_rows(tmp_path / "rows.jsonl", [{"question": "thing1?", "answer": "5", "document": document}])
     options = f"{{document_module: {{encoder: {encoder[1]}, budget: 64, part_tokens: 8}}}}"
@@ -66,3 +66,8 @@ def test_the_share_is_saved_and_an_adapter_without_one_ranks_by_cosine(encoder, 
     weights = load_file(file := tmp_path / "m" / "adapter_model.safetensors")
     save_file({key: value for key, value in weights.items() if "rerank_share" not in key}, file)
     assert best(load_model(tmp_path / "m")[0]) == 0
+
+
+def test_a_share_that_was_fitted_before_stays_when_there_are_too_few_questions():
+    share, said = fit_share([], 0.5)
+    assert share == 0.5 and said.startswith("keeps its share of 0.5")
