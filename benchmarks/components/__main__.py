@@ -34,13 +34,13 @@ class Job:
 JOBS = {
     "memory": Job(facts.memory, {"memory": {"layer": 0, "slots": 16384}}, lora_rates=(1e-3, 3e-3, 1e-2)),
     "reasoner": Job(
-        hops.reasoner, {"reasoner": {"lookup": "pointer", "width": 128, "iterations": 6}}, lora_rates=(3e-3, 6e-3)
+        hops.reasoner, {"reasoner": {"lookup": "pointer", "width": 128, "iterations": 6}}, lora_rates=(3e-3,)
     ),
     "verifier": Job(sentences.verifier, {"verifier": {"depth": 0.4, "refit_epochs": 6}}),
     "mod": Job(events.mod, {"mod": {"routing": "static"}}),
     "skill_module": Job(skills.skill_module, {"skill_module": {}}),
-    "scratchpad": Job(sums.scratchpad, {"scratchpad": {"positions": 3, "target": "steps"}}),
-    "code_bias": Job(python.code_bias, {"code_bias": {}}),
+    "scratchpad": Job(sums.scratchpad, {"scratchpad": {"positions": 3, "target": "steps"}}, lora_rates=(3e-3,)),
+    "code_bias": Job(python.code_bias, {"code_bias": {}}, lora_rates=(3e-3,)),
     "recommended": Job(mix.recommended, {}, (7e-4, 2e-3), (7e-4, 2e-3)),
 }
 

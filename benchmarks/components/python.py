@@ -11,7 +11,7 @@ from benchmarks.components.protocol import Bench, Row, Training, compared
 from benchmarks.probes import library
 from morph_trl.models.common import inference
 
-SIZES = {"train": 480, "validation": 48, "test": 256}
+SIZES = {"train": 240, "validation": 64, "test": 192}
 
 
 def structure(text: str) -> str:
