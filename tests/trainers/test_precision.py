@@ -177,7 +177,8 @@ def test_a_run_logs_its_device_and_a_card_that_torch_cannot_use(
         ("--use_peft --bf16 false", True, 32, False),
         ("--use_peft --dtype float32", True, 32, False),
         ("--use_peft --fast_path false", True, 32, False),
-        ("--components memory", True, 32, False),
+        ("--components memory", True, 32, True),
+        ("--components mod", True, 32, False),
         ("", True, 32, False),
     ],
 )
