@@ -40,7 +40,7 @@ JOBS = {
     "mod": Job(events.mod, {"mod": {"routing": "static"}}),
     "skill_module": Job(skills.skill_module, {"skill_module": {}}),
     "scratchpad": Job(sums.scratchpad, {"scratchpad": {"positions": 3, "target": "steps"}}, lora_rates=(3e-3,)),
-    "code_bias": Job(python.code_bias, {"code_bias": {}}, lora_rates=(3e-3,)),
+    "code_bias": Job(python.code_bias, {"code_bias": {"layer": 15}}, lora_rates=(3e-3,)),
     "recommended": Job(mix.recommended, {}, (7e-4, 2e-3), (7e-4, 2e-3)),
 }
 
