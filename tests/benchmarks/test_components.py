@@ -43,6 +43,7 @@ def test_a_job_trains_both_arms_alike_and_only_once(job, tiny_dir, tmp_path, mon
         sentences, "as_words", lambda text: sentences._NOUNS.replace("\n", " ").join("  ") * (len(text) % 2)
     )
     flags = [job, "--model", tiny_dir, "--work", str(tmp_path), "--lora_rates", "1e-3"]
+    flags += ["--components", "{code_bias: {layer: 1}}"] * (job == "code_bias")  # the tiny model has two layers
     result = benchmark.main([*flags, "--output", str(tmp_path / "result.json")])
     (ours,), (lora,) = result["tried"].values()
     assert ours["steps"] == lora["steps"] and job in ours["parameters"]
