@@ -1,4 +1,4 @@
-"""`reasoner` and `depth_module`: the colour at the end of a chain of facts in the prompt, two to five hops away.
+"""`reasoner`: the colour at the end of a chain of facts in the prompt, two to five hops away.
 
     cat = dog, fox = red, dog = blue, ... cat? blue
 

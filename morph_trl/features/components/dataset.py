@@ -133,8 +133,13 @@ def shuffled_examples(prepared: Rows, seed: int) -> Iterator[Row]:
     """The `input_ids` and `labels` of SFT's examples, unpacked, in a random order. A stream gives some of its first."""
     pool = prepared.with_format(None) if isinstance(prepared, Dataset) else first_rows(prepared, STREAM_SAMPLE)
     for row in (pool[int(index)] for index in np.random.default_rng(seed).permutation(len(pool))):
-        for start, stop in pairwise(np.cumsum([0, *(row.get("seq_lengths") or [len(row["labels"])])])):
+        for start, stop in _example_spans(row):
             yield {key: row[key][start:stop] for key in ("input_ids", "labels")}
+
+
+def _example_spans(row: Row) -> Iterable[tuple[int, int]]:
+    """The start and stop of each example in a row, which may be packed."""
+    return pairwise(np.cumsum([0, *(row.get("seq_lengths") or [len(row["labels"])])]))
 
 
 def _skill(row: Row, skills: SkillModuleConfig | None) -> int:
@@ -147,7 +152,7 @@ def _mark_example(row: Row, skills: SkillModuleConfig | None) -> dict[str, Seque
     verdicts = [row.get(column) for column in _VERDICT_COLUMNS]
     verdict = WRONG if any(v is False for v in verdicts) else RIGHT if any(v is True for v in verdicts) else UNJUDGED
     ids, labels = [], row["labels"]
-    for start, stop in pairwise(np.cumsum([0, *(row.get("seq_lengths") or [len(labels)])])):
+    for start, stop in _example_spans(row):
         ids += marked(row["input_ids"][start:stop], last_answer(labels[start:stop]), _skill(row, skills), verdict)
     return {"input_ids": ids, "labels": [IGNORE] * len(labels) if verdict == WRONG else labels}
 

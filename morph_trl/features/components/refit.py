@@ -19,7 +19,7 @@ from morph_trl.features.components.base import Examples
 from morph_trl.features.components.controls import recorded_passes
 from morph_trl.features.components.dataset import shuffled_examples
 from morph_trl.features.components.marks import RIGHT, VERDICT
-from morph_trl.features.components.verifier import STATES, Head, Verifier, pooled_logits
+from morph_trl.features.components.verifier import STATES, Verifier, VerifierHead, pooled_logits
 from morph_trl.utils.logging import logger
 
 _MAX_ROWS, _MAX_VALUES = 4000, 250_000_000  # of the states, which are kept in 16 bits
@@ -75,7 +75,7 @@ def refit(verifier: Verifier, states: list[Tensor], right: Tensor, seed: int) ->
     width, epochs = verifier.config.width, verifier.config.refit_epochs
 
     @torch.no_grad()
-    def quality(head: Head) -> tuple[float, float]:
+    def quality(head: VerifierHead) -> tuple[float, float]:
         """The AUC, and the log-likelihood to break a tie."""
         good, bad = (_logits(head, [states[index] for index in own]) for own in held)
         return float((good[:, None] - bad).sign().mean() + 1) / 2, float(logsigmoid(torch.cat([good, -bad])).mean())
@@ -89,12 +89,12 @@ def refit(verifier: Verifier, states: list[Tensor], right: Tensor, seed: int) ->
     return f"refitted on {len(states):,} answers, which takes {change}"
 
 
-def fit_head(states: list[Tensor], right: Tensor, width: int, epochs: float, seed: int) -> Head:
+def fit_head(states: list[Tensor], right: Tensor, width: int, epochs: float, seed: int) -> VerifierHead:
     """A new head, from each answer's `states` [tokens, hidden] and whether it is `right` [answers]."""
     count, steps = sum(map(len, states)), max(1, round(epochs * len(states) / _BATCH))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        head = Head(states[0].shape[1], width, standardizes=True)
+        head = VerifierHead(states[0].shape[1], width, standardizes=True)
         order = torch.cat([torch.randperm(len(states)) for _ in range(1 + steps * _BATCH // len(states))])
     head.mean = torch.stack([own.float().sum(0) for own in states]).sum(0) / count
     head.deviation = (torch.stack([(own - head.mean).square().sum(0) for own in states]).sum(0) / count).sqrt() + 1e-2
@@ -110,7 +110,7 @@ def fit_head(states: list[Tensor], right: Tensor, width: int, epochs: float, see
     return head
 
 
-def _logits(head: Head, states: Sequence[Tensor]) -> Tensor:
+def _logits(head: VerifierHead, states: Sequence[Tensor]) -> Tensor:
     owners = torch.repeat_interleave(torch.tensor([len(own) for own in states]))
     examples = Examples(torch.arange(len(owners)), owners, VERDICT.put(owners * 0, RIGHT), len(states))
     return pooled_logits(head(torch.cat([*states])), examples)

@@ -44,7 +44,7 @@ class VerifierConfig(ComponentConfig):
         self.require(0 < self.depth <= 1, "depth", "a share above 0, up to 1")
 
 
-class Head(nn.Sequential):
+class VerifierHead(nn.Sequential):
     """Two scores for each token. One that `standardizes` has the statistics of its inputs, which a refit sets."""
 
     mean: Tensor | None
@@ -66,7 +66,7 @@ class Verifier(Component):
 
     def __init__(self, config: VerifierConfig, host: Host) -> None:
         super().__init__(config, host)
-        self.head = Head(host.hidden, config.width, standardizes=bool(config.refit_epochs))
+        self.head = VerifierHead(host.hidden, config.width, standardizes=bool(config.refit_epochs))
         if (layer := math.ceil(round(config.depth * host.depth, 6))) < host.depth:
             self.stream_layers = (layer,)
 
