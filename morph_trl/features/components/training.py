@@ -154,7 +154,9 @@ class ComponentTraining(Feature):
         self.labels_steps = run.method.supervised and has_column(run.train, COLUMN)
         if not self.labels_steps and run.new_adapter:
             raise MorphError(f"A scratchpad with `target: steps` learns in SFT, from rows with a `{COLUMN}` column.")
-        if self.labels_steps and run.args.max_length:
+        if not self.labels_steps:
+            run.notes.append(f"the scratchpad gets no loss on its steps: that takes SFT, and a `{COLUMN}` column")
+        elif run.args.max_length:
             run.data_settings["max_length"] = run.args.max_length - self.marked["scratchpad"].positions
 
     def configure(self, init_kwargs: Kwargs) -> None:

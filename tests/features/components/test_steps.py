@@ -74,3 +74,10 @@ def test_a_new_adapter_without_steps_is_refused(method, tmp_path):
 def test_a_list_that_was_saved_as_text_is_refused(tmp_path):
     with pytest.raises(MorphError, match="whose brackets would be trained"):
         trainer_on([ROWS[0] | {"steps": "[8]"}], tmp_path)
+
+
+def test_an_adapter_that_continues_without_steps_says_so(tmp_path, caplog):
+    trainer_on(ROWS, tmp_path)
+    assert "no loss on its steps" not in caplog.text
+    trainer_on([{"prompt": "1+1=", "completion": "2"}], tmp_path)
+    assert "no loss on its steps" in caplog.text
