@@ -2,6 +2,8 @@
 
 import inspect
 import math
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import psutil
 import pytest
@@ -302,8 +304,7 @@ def test_running_out_of_memory_names_the_settings_to_change(tmp_path):
         run.trainer.train()
 
 
-@pytest.mark.parametrize("method", ["sft", "grpo"])
-def test_memory_stays_flat_over_200_steps(method, tmp_path):
+def resident_by_step(method, tmp_path):
     resident = {}
 
     class Watch(TrainerCallback):
@@ -315,4 +316,12 @@ def test_memory_stays_flat_over_200_steps(method, tmp_path):
     run.trainer.remove_callback(run)
     run.trainer.add_callback(Watch())
     run.trainer.train()
+    return resident
+
+
+@pytest.mark.parametrize("method", ["sft", "grpo"])
+def test_memory_stays_flat_over_200_steps(method, tmp_path):
+    # In this process, the free heap that earlier tests left could hide a leak, or be paged in without one.
+    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+        resident = fresh.submit(resident_by_step, method, tmp_path).result()
     assert resident[200] - resident[50] < 5e6  # one step's graph, kept, would be about 0.3 MB
