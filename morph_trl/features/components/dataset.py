@@ -78,17 +78,17 @@ def add_held_out_skills(kept: Components, asked: Components, held_out: Iterable[
 
 
 def skills_in(dataset: Rows) -> tuple[str, ...]:
-    return tuple(sorted({str(skill) for skill in _values(dataset, "skill_token") if skill not in (None, "")}))
+    return tuple(sorted({str(skill) for skill in column_values(dataset, "skill_token") if skill not in (None, "")}))
 
 
 def has_column(dataset: Rows, column: str) -> bool:
     """Whether some row has a value in `column`. A `document` counts only in rows that have a question."""
     if column == DOCUMENT and not any(name in row for row in first_rows(dataset, 1) for name in ASKING):
         return False
-    return any(_values(dataset, column))
+    return any(column_values(dataset, column))
 
 
-def _values(dataset: Rows, column: str) -> Iterable[object]:
+def column_values(dataset: Rows, column: str) -> Iterable[object]:
     if isinstance(dataset, Dataset):
         return dataset.with_format(None)[column] if column in dataset.column_names else []
     return [row.get(column) for row in first_rows(dataset, STREAM_SAMPLE)]
@@ -96,7 +96,7 @@ def _values(dataset: Rows, column: str) -> Iterable[object]:
 
 def _has_both_verdicts(dataset: Rows) -> bool:
     return (
-        len({value for column in _VERDICT_COLUMNS for value in _values(dataset, column) if isinstance(value, bool)})
+        len({value for column in _VERDICT_COLUMNS for value in column_values(dataset, column) if isinstance(value, bool)})
         == 2
     )
 

@@ -11,13 +11,13 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from morph_trl.data.attachments import ATTACHMENTS
 from morph_trl.data.unused import component_columns
 from morph_trl.feature import Components
-from morph_trl.features.components import MorphConfig, trainable_components
+from morph_trl.features.components import MorphConfig, steps, trainable_components
 from morph_trl.features.components.active import active_components
 from morph_trl.features.components.adding import add_skills, check_only_skills, with_skills
 from morph_trl.features.components.anatomy import host_of
 from morph_trl.features.components.config import component_configs
 from morph_trl.features.components.costs import cost_lines
-from morph_trl.features.components.dataset import has_column, skills_in
+from morph_trl.features.components.dataset import column_values, has_column, skills_in
 from morph_trl.features.components.judge import check_judge, no_verifier, verifier_reward
 from morph_trl.features.components.registry import COMPONENTS, RECOMMENDED
 from morph_trl.models.distributed import check_shardable
@@ -111,6 +111,9 @@ class ComponentStage(StageFeature):
             raise MorphError(f"{needs}. {error} {advice}") from None
 
     def complete(self, inputs: Inputs) -> None:
+        if steps.COLUMN in inputs.settings.carried and steps.learns_steps(inputs.components):
+            for value in (value for rows in inputs.datasets for value in column_values(rows, steps.COLUMN)):
+                steps.step_tokens(value, inputs.components["scratchpad"].positions, inputs.tokenizer)
         if inputs.components:
             inputs.notes += [
                 f"components: {', '.join(inputs.components)}",

@@ -19,9 +19,8 @@ def learns_steps(components: Components) -> bool:
     return "scratchpad" in components and components["scratchpad"].target == "steps"
 
 
-def with_step_labels(row: Row, positions: int, tokenizer: PreTrainedTokenizerBase) -> dict[str, list[int]]:
-    """Spell out the scratchpad of a marked row. One without steps, a prompt or a trained answer stays as it is."""
-    ids, labels, steps = list(row["input_ids"]), list(row["labels"]), row.get(COLUMN)
+def step_tokens(steps: object, positions: int, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The tokens of one row's `steps`. Raises if the scratchpad cannot learn them."""
     if isinstance(steps, str) and steps.lstrip().startswith("["):
         raise MorphError(
             f"`steps` is the text {steps!r}, whose brackets would be trained. Give a list, as JSON Lines can."
@@ -33,6 +32,13 @@ def with_step_labels(row: Row, positions: int, tokenizer: PreTrainedTokenizerBas
             f"The `steps` {steps!r} are {len(tokens)} tokens, and the scratchpad has {positions} positions. "
             "Raise its `positions`, or keep only each step's result."
         )
+    return tokens
+
+
+def with_step_labels(row: Row, positions: int, tokenizer: PreTrainedTokenizerBase) -> dict[str, list[int]]:
+    """Spell out the scratchpad of a marked row. One without steps, a prompt or a trained answer stays as it is."""
+    ids, labels = list(row["input_ids"]), list(row["labels"])
+    tokens = step_tokens(row.get(COLUMN), positions, tokenizer)
     ends = [place for place, token in enumerate(ids) if PROMPT_END.get(token)]
     if tokens and len(ends) == 1 and ends[0] and labels[start := ends[0] + 1] != IGNORE:
         ids[start:start] = [ids[ends[0]]] * positions

@@ -4,12 +4,15 @@ import pytest
 import torch
 from datasets import Dataset
 
+from morph_trl.cli.main import main
 from morph_trl.data.masks import IGNORE
 from morph_trl.features.components import mark
 from morph_trl.features.components.marks import bare
 from morph_trl.utils.errors import MorphError
 from tests.features.components.models import config_of, ids_of, stirred
 from tests.features.components.test_contract import close, logits
+from tests.manuals import write_rows
+from tests.tiny import tiny_model, tiny_tokenizer
 from tests.trainers.sides import assert_same, build, train
 
 NAMES = ["scratchpad", "code_bias"]
@@ -63,6 +66,16 @@ def test_preparing_its_rows_again_changes_nothing(tmp_path):
 def test_more_steps_than_positions_are_refused(tmp_path):
     with pytest.raises(MorphError, match="are 4 tokens, and the scratchpad has 3 positions"):
         trainer_on([ROWS[0] | {"steps": list("1234")}], tmp_path)
+
+
+def test_a_recipe_refuses_them_before_it_loads_the_weights(tmp_path, capsys):
+    tiny_model().config.save_pretrained(tmp_path / "base")
+    tiny_tokenizer().save_pretrained(tmp_path / "base")
+    (tmp_path / "base/model.safetensors").write_text("not weights")
+    data = write_rows(tmp_path / "rows.jsonl", [*ROWS, ROWS[0] | {"steps": list("1234")}])
+    flags = ["--model_name_or_path", f"{tmp_path}/base", "--dataset_name", data, "--output_dir", f"{tmp_path}/out"]
+    assert main(["sft", *flags, "--components", str(OPTIONS)])
+    assert "are 4 tokens, and the scratchpad has 3 positions" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("method", ["sft", "dpo"])
