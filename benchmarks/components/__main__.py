@@ -37,7 +37,12 @@ JOBS = {
         hops.reasoner, {"reasoner": {"lookup": "pointer", "width": 128, "iterations": 6}}, lora_rates=(3e-3,)
     ),
     "verifier": Job(sentences.verifier, {"verifier": {"depth": 0.4, "refit_epochs": 6}}),
-    "mod": Job(events.mod, {"mod": {"routing": "static"}}),
+    "mod": Job(
+        events.mod,
+        {"mod": {"routing": "static", "sublayers": ["attention"], "target": 0.38}},
+        (3e-3, 6e-3),
+        (1e-3, 3e-3, 6e-3),
+    ),
     "skill_module": Job(skills.skill_module, {"skill_module": {}}),
     "scratchpad": Job(sums.scratchpad, {"scratchpad": {"positions": 3, "target": "steps"}}, lora_rates=(3e-3,)),
     "code_bias": Job(python.code_bias, {"code_bias": {"layer": 15}}, lora_rates=(3e-3,)),
