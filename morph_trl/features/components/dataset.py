@@ -95,10 +95,8 @@ def column_values(dataset: Rows, column: str) -> Iterable[object]:
 
 
 def _has_both_verdicts(dataset: Rows) -> bool:
-    return (
-        len({value for column in _VERDICT_COLUMNS for value in column_values(dataset, column) if isinstance(value, bool)})
-        == 2
-    )
+    values = (value for column in _VERDICT_COLUMNS for value in column_values(dataset, column))
+    return {value for value in values if isinstance(value, bool)} == {True, False}
 
 
 def _has_prompts(rows: list[Row], settings: Settings) -> bool:
