@@ -111,9 +111,11 @@ class ComponentStage(StageFeature):
             raise MorphError(f"{needs}. {error} {advice}") from None
 
     def complete(self, inputs: Inputs) -> None:
-        if steps.COLUMN in inputs.settings.carried and steps.learns_steps(inputs.components):
-            for value in (value for rows in inputs.datasets for value in column_values(rows, steps.COLUMN)):
-                steps.step_tokens(value, inputs.components["scratchpad"].positions, inputs.tokenizer)
+        if steps.COLUMN in inputs.settings.carried:  # the trainer would refuse bad steps only after the weights load
+            positions = inputs.components["scratchpad"].positions
+            for rows in inputs.datasets:
+                for value in column_values(rows, steps.COLUMN):
+                    steps.step_tokens(value, positions, inputs.tokenizer)
         if inputs.components:
             inputs.notes += [
                 f"components: {', '.join(inputs.components)}",
